@@ -1,0 +1,58 @@
+"""Usable bandwidth in GB/s, one way, by NVLink and PCIe generation. Unknown in, None out."""
+
+from __future__ import annotations
+
+# The share of a link's data rate that large copies reach; the rest is packet headers.
+_NVLINK_EFFICIENCY = 0.92
+_PCIE_EFFICIENCY = 0.835
+
+# The data rate of one NVLink, by compute capability. Workstation Ampere (8.6) has slower links.
+_NVLINK_RATES = {
+    (6, 0): 20.0,
+    (7, 0): 25.0,
+    (7, 5): 25.0,
+    (8, 0): 25.0,
+    (8, 6): 14.0625,
+    (9, 0): 25.0,
+    (10, 0): 50.0,
+    (10, 3): 50.0,
+}
+# NVML's speeds include line coding and error correction, which add at most this factor.
+_LINE_OVERHEAD = 1.07
+
+# Generation -> (GT/s on one lane, the share left by line coding).
+_PCIE_LANES = {
+    1: (2.5, 8 / 10),
+    2: (5.0, 8 / 10),
+    3: (8.0, 128 / 130),
+    4: (16.0, 128 / 130),
+    5: (32.0, 128 / 130),
+    6: (64.0, 242 / 256),
+}
+
+
+def nvlink_rate(compute_capability: tuple[int, int] | None) -> float | None:
+    """The data rate of one link of such a GPU."""
+    return _NVLINK_RATES.get(compute_capability) if compute_capability else None
+
+
+def nvlink_rate_from_speed(megabytes_per_second: int) -> float:
+    """The data rate of a link whose signalling speed NVML reports."""
+    speed = megabytes_per_second / 1000
+    known = (rate for rate in _NVLINK_RATES.values() if 0.999 <= speed / rate <= _LINE_OVERHEAD)
+    return next(known, speed)
+
+
+def nvlink_gb_s(links: int, rate: float | None) -> float | None:
+    return round(links * rate * _NVLINK_EFFICIENCY, 2) if links and rate else None
+
+
+def pcie_generation(gigatransfers: float) -> int | None:
+    return next((number for number, (rate, _) in _PCIE_LANES.items() if rate == gigatransfers), None)
+
+
+def pcie_gb_s(generation: int | None, lanes: int | None) -> float | None:
+    if generation is None or generation not in _PCIE_LANES or not lanes:
+        return None
+    gigatransfers, coding = _PCIE_LANES[generation]
+    return round(gigatransfers * coding * lanes / 8 * _PCIE_EFFICIENCY, 2)

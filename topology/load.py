@@ -1,0 +1,79 @@
+"""The one door to every source of a machine. Each reader is imported only when it is needed."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from .errors import InputError
+from .model import Machine
+
+PRESET_NAMES = ("dgx-1v", "dgx-2", "dgx-a100", "dgx-h100", "gb200", "pcie-pairs", "pcie-8")
+
+
+def load_topology(source: str | os.PathLike[str] | None = None) -> Machine:
+    """A preset, a saved file or `-` for standard input; by default $PROVISION_TOPOLOGY, else this machine."""
+    if source is None:
+        source = os.environ.get("PROVISION_TOPOLOGY") or None
+    if source is None:
+        from .sources.live import discover
+
+        return discover()
+    if isinstance(source, str) and source in PRESET_NAMES:
+        from .sources.presets import build_preset
+
+        return build_preset(source)
+
+    from .sources.files import read_file, read_standard_input
+
+    if source == "-":
+        return parse_topology(read_standard_input(), "standard input")
+    path = os.fspath(source)
+    try:
+        text = read_file(path)
+    except FileNotFoundError:
+        raise InputError(_neither_file_nor_preset(path)) from None
+    return parse_topology(text, path)
+
+
+def parse_topology(text: str, source: str) -> Machine:
+    """The simulated machine in `text`, whose format is told by its content. `source` names it in errors."""
+    if not text.strip():
+        raise InputError(f"{source} is empty; save a machine with `nvidia-smi topo -m > FILE`")
+    if xml := re.search(r"<(?:\?xml|!DOCTYPE|!ENTITY|system|topology)\b", text):
+        from .sources.xml_tree import read_xml
+
+        return read_xml(text, xml.start(), source)
+    if re.match(r'\s*(?:```\w*\s*)?\{\s*(?:["\'}]|$)', text):
+        from .sources.saved import read_json
+
+        return read_json(text, source)
+
+    from .sources.smi import read_smi
+
+    return read_smi(text, source)
+
+
+def refresh_usage(machine: Machine) -> Machine:
+    """The same machine with its GPUs' use read again, and any GPU lost since marked as such."""
+    if machine.simulated:
+        return machine
+
+    from .sources.live import reread_usage
+
+    return reread_usage(machine)
+
+
+def real_gpus_exist() -> bool:
+    """Whether this process can see an NVIDIA GPU's device file. Does not load the driver's library."""
+    from .sources.sysfs import gpu_device_files
+
+    return bool(gpu_device_files())
+
+
+def _neither_file_nor_preset(name: str) -> str:
+    import difflib
+
+    close = difflib.get_close_matches(name.lower(), PRESET_NAMES, n=1)
+    hint = f" Did you mean {close[0]}?" if close else ""
+    return f"the topology {name!r} is neither a file nor a preset ({', '.join(PRESET_NAMES)}).{hint}"

@@ -1,0 +1,73 @@
+"""Checked access to a JSON document that anyone may have edited."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+
+from ..errors import InputError
+from .limits import refusal
+
+
+@dataclass(frozen=True)
+class Value:
+    """One place in a document. Null and a missing key read alike, as None or as empty."""
+
+    raw: object
+    source: str
+    path: str = ""
+
+    def __getitem__(self, key: str) -> Value:
+        if not isinstance(self.raw, dict):
+            raise self.expected("an object")
+        return Value(self.raw.get(key), self.source, f"{self.path}.{key}".lstrip("."))
+
+    def each(self, limit: int) -> list[Value]:
+        if self.raw is None:
+            return []
+        if not isinstance(self.raw, list | tuple):
+            raise self.expected("a list")
+        if len(self.raw) > limit:
+            raise self.problem(f"has {len(self.raw)} entries, past the limit of {limit}")
+        return [Value(item, self.source, f"{self.path}[{at}]") for at, item in enumerate(self.raw)]
+
+    def text(self) -> str | None:
+        return None if self.raw is None else self.required_text()
+
+    def required_text(self) -> str:
+        if not (isinstance(self.raw, str) and 0 < len(self.raw) <= 1000 and self.raw.isprintable()):
+            raise self.expected("a line of text")
+        return self.raw
+
+    def flag(self) -> bool | None:
+        if self.raw is None or isinstance(self.raw, bool):
+            return self.raw
+        raise self.expected("true, false or null")
+
+    def integer(self, below: int) -> int | None:
+        return None if self.raw is None else self.required_integer(below)
+
+    def required_integer(self, below: int) -> int:
+        if type(self.raw) is not int or not 0 <= self.raw < below:
+            raise self.expected(f"a whole number from 0 to {below - 1}")
+        return self.raw
+
+    def integers(self, below: int) -> tuple[int, ...]:
+        return tuple(item.required_integer(below) for item in self.each(below))
+
+    def rate(self) -> float | None:
+        if self.raw is None:
+            return None
+        if isinstance(self.raw, bool) or not isinstance(self.raw, int | float) or not 0 < self.raw < 1e6:
+            raise self.expected("a bandwidth in GB/s")
+        return float(self.raw)
+
+    def expected(self, what: str) -> InputError:
+        if isinstance(self.raw, dict | list | tuple):
+            found = "an object" if isinstance(self.raw, dict) else "a list"
+        else:
+            found = json.dumps(self.raw, default=repr)[:40]
+        return self.problem(f"must be {what}, not {found}")
+
+    def problem(self, what: str) -> InputError:
+        return refusal(self.source, None, f"{self.path or 'the document'} {what}")

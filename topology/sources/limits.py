@@ -1,0 +1,29 @@
+"""How large a saved machine may be, and how a reader refuses one."""
+
+from __future__ import annotations
+
+from ..errors import InputError
+from ..units import printable
+
+MAX_FILE_BYTES = 8 * 1024**2
+MAX_GPUS = 256
+MAX_NICS = 256
+MAX_CPUS = 8192  # the most that Linux can be built for
+MAX_NUMA_NODES = 1024
+MAX_NVLINKS = 128  # between two GPUs
+
+
+def refusal(source: str, line: int | None, problem: str) -> InputError:
+    place = f"{source}, line {line}" if line else source
+    return InputError(printable(f"{place}: {problem}"))
+
+
+def check_counts(source: str, line: int | None, gpus: int, nics: int) -> None:
+    for count, limit, noun in ((gpus, MAX_GPUS, "GPUs"), (nics, MAX_NICS, "NICs")):
+        if count > limit:
+            raise refusal(source, line, f"{count} {noun} are past the limit of {limit}")
+
+
+def quoted(text: str) -> str:
+    """A piece of a file, short enough for a message."""
+    return repr(text if len(text) <= 40 else text[:40] + "...")

@@ -1,0 +1,250 @@
+"""Well-known machines, built from their layout: NUMA nodes, PCIe switches and NVLink wiring."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+from .. import bandwidth
+from ..model import Gpu, Link, Machine, Nic
+from .pcie import nic_paths, pcie_class
+from .simulated import with_simulated_uuids
+
+
+@dataclass(frozen=True)
+class _Slot:
+    bus_id: str
+    numa: int
+    bridges: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Layout:
+    model: str
+    gibibytes: int
+    compute_capability: tuple[int, int]
+    pcie_generation: int
+    numa_nodes: int
+    cores_per_node: int
+    gpus: Sequence[_Slot]
+    nvlinks: Callable[[int, int], int]  # between a lower and a higher index
+    nics: Sequence[tuple[int, _Slot]] = ()  # with the N of mlx5_N
+    nic_gigabits: int = 0
+    threads_per_core: int = 2
+    switched: bool = False
+    p2p_across_sockets: bool = True  # without NVLink
+    clique: str | None = None
+
+
+def build_preset(name: str) -> Machine:
+    layout = _LAYOUTS[name]()
+    core_count = layout.numa_nodes * layout.cores_per_node
+    # Linux numbers every core's first thread, then every core's second.
+    cpu_count = core_count * layout.threads_per_core
+    cores = tuple(tuple(range(core, cpu_count, core_count)) for core in range(core_count))
+    gpus = tuple(_gpu(layout, index, cores) for index in range(len(layout.gpus)))
+    nics = tuple(_nic(layout, number, slot) for number, slot in layout.nics)
+    links = {(a.index, b.index): _link(layout, a, b) for a, b in combinations(gpus, 2)}
+    return with_simulated_uuids(Machine(name, True, gpus, nics, links, nic_paths(gpus, nics), cores))
+
+
+def _gpu(layout: _Layout, index: int, cores: Sequence[tuple[int, ...]]) -> Gpu:
+    slot = layout.gpus[index]
+    near = cores[slot.numa * layout.cores_per_node : (slot.numa + 1) * layout.cores_per_node]
+    return Gpu(
+        index=index,
+        uuid="",
+        name=layout.model,
+        memory=layout.gibibytes * 1024**3,
+        cpus=tuple(sorted(cpu for core in near for cpu in core)),
+        numa=(slot.numa,),
+        bus_id=slot.bus_id,
+        bridges=slot.bridges,
+        compute_capability=layout.compute_capability,
+        pcie_gb_s=bandwidth.pcie_gb_s(layout.pcie_generation, 16),
+        clique=layout.clique,
+    )
+
+
+def _nic(layout: _Layout, number: int, slot: _Slot) -> Nic:
+    return Nic(
+        name=f"mlx5_{number}",
+        bus_id=slot.bus_id,
+        bridges=slot.bridges,
+        numa=(slot.numa,),
+        active=True,
+        link_layer="InfiniBand",
+        driver="mlx5_core",
+        gb_s=layout.nic_gigabits / 8,
+    )
+
+
+def _link(layout: _Layout, a: Gpu, b: Gpu) -> Link:
+    count = layout.nvlinks(a.index, b.index)
+    pcie = pcie_class(a, b)
+    return Link(
+        nvlinks=count,
+        nvlink_gb_s=bandwidth.nvlink_gb_s(count, bandwidth.nvlink_rate(layout.compute_capability)),
+        switched=layout.switched,
+        pcie=pcie,
+        p2p=count > 0 or pcie != "SYS" or layout.p2p_across_sockets,
+        atomics=count > 0,
+    )
+
+
+def _slot(bus: int, numa: int, host_bridge: int, *switches: int, domain: int = 0) -> _Slot:
+    """A device by its bus number, under the bus numbers of its host bridge and switches."""
+    below = (f"{domain:04x}:{switch:02x}:00.0" for switch in switches)
+    return _Slot(f"{domain:04x}:{bus:02x}:00.0", numa, (f"pci{domain:04x}:{host_bridge:02x}", *below))
+
+
+def _cube_mesh(a: int, b: int) -> int:
+    """Two fully linked quads, joined corner to corner. One ring through all eight is doubled."""
+    doubled_ring = (0, 3, 2, 1, 5, 6, 7, 4)
+    if (doubled_ring.index(a) - doubled_ring.index(b)) % 8 in (1, 7):
+        return 2
+    return 1 if a // 4 == b // 4 or b - a == 4 else 0
+
+
+def _dgx_1v() -> _Layout:
+    # Two GPUs and a NIC on each switch; two switches on each socket's host bridge.
+    switches = [(0, 0x00, 0x03), (0, 0x00, 0x08), (1, 0x80, 0x82), (1, 0x80, 0x87)]
+    gpu_buses = [0x06, 0x07, 0x0A, 0x0B, 0x85, 0x86, 0x89, 0x8A]
+    nic_buses = {0: 0x05, 2: 0x84, 1: 0x0C, 3: 0x8B}
+    return _Layout(
+        model="Tesla V100-SXM2-32GB",
+        gibibytes=32,
+        compute_capability=(7, 0),
+        pcie_generation=3,
+        numa_nodes=2,
+        cores_per_node=20,
+        gpus=[_slot(bus, *switches[index // 2]) for index, bus in enumerate(gpu_buses)],
+        nvlinks=_cube_mesh,
+        nics=[(number, _slot(bus, *switches[number])) for number, bus in nic_buses.items()],
+        nic_gigabits=100,
+        p2p_across_sockets=False,
+    )
+
+
+def _dgx_2() -> _Layout:
+    # Two levels of switches: each lower one holds two GPUs with a NIC between them.
+    trees = [(0, 0x2B, 0x2C, 0x32), (0, 0x4E, 0x4F, 0x55), (1, 0xAE, 0xAF, 0xB5), (1, 0xD7, 0xD8, 0xDE)]
+    lower = [(numa, host, upper, first + step) for numa, host, upper, first in trees for step in (0, 5)]
+    return _Layout(
+        model="Tesla V100-SXM3-32GB",
+        gibibytes=32,
+        compute_capability=(7, 0),
+        pcie_generation=3,
+        numa_nodes=2,
+        cores_per_node=24,
+        gpus=[_slot(place[-1] + step, *place) for place in lower for step in (2, 4)],
+        nvlinks=lambda a, b: 6,
+        switched=True,
+        nics=[(number, _slot(place[-1] + 3, *place)) for number, place in enumerate(lower)],
+        nic_gigabits=100,
+    )
+
+
+def _dgx_a100() -> _Layout:
+    # Four NUMA nodes a socket, of which every second has a switch with two GPUs and two NICs.
+    trees = [(3, 0x00, 0x01), (1, 0x40, 0x41), (7, 0x80, 0x81), (5, 0xB0, 0xB1)]
+    gpu_buses = [0x07, 0x0F, 0x47, 0x4E, 0x87, 0x90, 0xB7, 0xBD]
+    nic_buses = {0: 0x0C, 1: 0x12, 2: 0x4B, 3: 0x54, 6: 0x8D, 7: 0x94, 8: 0xBA, 9: 0xCC}
+    return _Layout(
+        model="NVIDIA A100-SXM4-80GB",
+        gibibytes=80,
+        compute_capability=(8, 0),
+        pcie_generation=4,
+        numa_nodes=8,
+        cores_per_node=16,
+        gpus=[_slot(bus, *trees[index // 2], bus - 2) for index, bus in enumerate(gpu_buses)],
+        nvlinks=lambda a, b: 12,
+        switched=True,
+        nics=[
+            (number, _slot(bus, *trees[index // 2], bus - 2))
+            for index, (number, bus) in enumerate(nic_buses.items())
+        ],
+        nic_gigabits=200,
+    )
+
+
+def _dgx_h100() -> _Layout:
+    # Each GPU has a host bridge, a switch and a NIC to itself.
+    gpu_buses = [0x1B, 0x43, 0x52, 0x61, 0x9D, 0xC3, 0xD1, 0xDF]
+    trees = [(index // 4, bus - 6, bus - 5) for index, bus in enumerate(gpu_buses)]
+    nic_numbers = [0, 3, 4, 5, 6, 9, 10, 11]
+    return _Layout(
+        model="NVIDIA H100 80GB HBM3",
+        gibibytes=80,
+        compute_capability=(9, 0),
+        pcie_generation=5,
+        numa_nodes=2,
+        cores_per_node=56,
+        gpus=[_slot(bus, *trees[index], bus - 2) for index, bus in enumerate(gpu_buses)],
+        nvlinks=lambda a, b: 18,
+        switched=True,
+        nics=[(nic_numbers[index], _slot(bus - 3, *trees[index])) for index, bus in enumerate(gpu_buses)],
+        nic_gigabits=400,
+    )
+
+
+def _gb200() -> _Layout:
+    # One compute tray of an NVL72 rack. Grace gives every device a PCI domain of its own.
+    return _Layout(
+        model="NVIDIA GB200",
+        gibibytes=186,
+        compute_capability=(10, 0),
+        pcie_generation=5,
+        numa_nodes=2,
+        cores_per_node=72,
+        threads_per_core=1,
+        gpus=[_slot(1, domain // 0x10, 0, domain=domain) for domain in (0x08, 0x09, 0x18, 0x19)],
+        nvlinks=lambda a, b: 18,
+        switched=True,
+        nics=list(enumerate(_slot(3, domain // 0x10, 0, domain=domain) for domain in (0, 2, 0x10, 0x12))),
+        nic_gigabits=400,
+        clique="00000000-0000-0000-0000-000000000200.1",
+    )
+
+
+def _pcie_pairs() -> _Layout:
+    # Cards on the CPUs' own lanes, with an NVLink bridge across each two neighbours.
+    return _Layout(
+        model="NVIDIA RTX A6000",
+        gibibytes=48,
+        compute_capability=(8, 6),
+        pcie_generation=4,
+        numa_nodes=2,
+        cores_per_node=32,
+        gpus=[_slot(0x20 * index + 1, index // 4, 0x20 * index) for index in range(8)],
+        nvlinks=lambda a, b: 4 if a // 2 == b // 2 else 0,
+    )
+
+
+def _pcie_8() -> _Layout:
+    # Two cards on each switch, two switches a socket, and a NIC on each socket's first switch.
+    switches = [(number // 2, 0x40 * number, 0x40 * number + 1) for number in range(4)]
+    return _Layout(
+        model="NVIDIA L40S",
+        gibibytes=48,
+        compute_capability=(8, 9),
+        pcie_generation=4,
+        numa_nodes=2,
+        cores_per_node=32,
+        gpus=[_slot(place[-1] + step, *place) for place in switches for step in (2, 3)],
+        nvlinks=lambda a, b: 0,
+        nics=[(number, _slot(place[-1] + 4, *place)) for number, place in enumerate(switches[::2])],
+        nic_gigabits=200,
+    )
+
+
+_LAYOUTS = {
+    "dgx-1v": _dgx_1v,
+    "dgx-2": _dgx_2,
+    "dgx-a100": _dgx_a100,
+    "dgx-h100": _dgx_h100,
+    "gb200": _gb200,
+    "pcie-pairs": _pcie_pairs,
+    "pcie-8": _pcie_8,
+}
