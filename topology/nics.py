@@ -1,0 +1,89 @@
+"""Which RDMA NICs a job should use, and which of them each PE gets."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from .model import PCIE_CLOSENESS, Machine, Nic
+
+_UNKNOWN_PATH = -1
+_SLOW_SHARE = 0.5  # a port under this share of the fastest is taken for a management port
+
+
+def fabric_nics(machine: Machine) -> tuple[Nic, ...]:
+    """The usable NICs of one link layer, without its slow ports: PEs on two networks cannot connect."""
+    layers: dict[str | None, list[Nic]] = defaultdict(list)
+    for nic in machine.nics:
+        if nic.usable:
+            layers[nic.link_layer].append(nic)
+
+    def merit(nics: list[Nic]) -> tuple[float, bool, int]:
+        return sum(nic.gb_s or 0 for nic in nics), nics[0].link_layer == "InfiniBand", len(nics)
+
+    return tuple(max(map(_without_slow_ports, layers.values()), key=merit)) if layers else ()
+
+
+def nearest_nics(machine: Machine, gpu: int, nics: Sequence[Nic]) -> tuple[int, list[Nic]]:
+    """The best PCIe closeness between the GPU and any of `nics` (-1 if unknown), and those that have it."""
+    paths = machine.nic_paths
+    nearness = [PCIE_CLOSENESS.get(paths.get((gpu, nic.name), ""), _UNKNOWN_PATH) for nic in nics]
+    best = max(nearness, default=_UNKNOWN_PATH)
+    return best, [nic for nic, near in zip(nics, nearness, strict=True) if near == best]
+
+
+def match_nics(machine: Machine, gpu_of_pe: Sequence[int]) -> list[Nic | None]:
+    """A near NIC for each PE, shared as little as can be. No PE goes further afield to avoid sharing."""
+    nics = fabric_nics(machine)
+    if not nics:
+        return [None] * len(gpu_of_pe)
+    options_of_gpu = {gpu: _near_enough(machine, gpu, nics) for gpu in set(gpu_of_pe)}
+    options = [options_of_gpu[gpu] for gpu in gpu_of_pe]
+    by_name = {nic.name: nic for nic in nics}
+    matched: list[str] = []
+    for _ in gpu_of_pe:
+        _add_pe(matched, options, by_name)
+    return [by_name[name] for name in matched]
+
+
+def _without_slow_ports(nics: list[Nic]) -> list[Nic]:
+    fastest = max(nic.gb_s or 0 for nic in nics)
+    return [nic for nic in nics if nic.gb_s is None or nic.gb_s >= fastest * _SLOW_SHARE]
+
+
+def _near_enough(machine: Machine, gpu: int, nics: Sequence[Nic]) -> dict[str, int]:
+    """The NICs that a GPU may use, each with its hops beyond the nearest."""
+    nearness, nearest = nearest_nics(machine, gpu, nics)
+    hops = {nic.name: 0 for nic in nearest}
+    if nearness == PCIE_CLOSENESS["PIX"]:
+        # A second switch costs GPUDirect RDMA little; crossing the host bridge costs it much.
+        hops |= {nic.name: 1 for nic in nics if machine.nic_paths.get((gpu, nic.name)) == "PXB"}
+    return hops
+
+
+def _add_pe(matched: list[str], options: Sequence[dict[str, int]], by_name: dict[str, Nic]) -> None:
+    """Match the next PE along the cheapest augmenting path to the least loaded NIC within its reach."""
+    newcomer = len(matched)
+    # For each NIC within reach: the extra hops that the moves cost, and the moves, as (PE, its new NIC).
+    routes = {name: (hops, [(newcomer, name)]) for name, hops in options[newcomer].items()}
+    users: dict[str, list[int]] = defaultdict(list)
+    for pe, name in enumerate(matched):
+        users[name].append(pe)
+    pending = list(routes)
+    for name in pending:
+        hops, moves = routes[name]
+        for pe in users[name]:
+            for other, other_hops in options[pe].items():
+                total = hops - options[pe][name] + other_hops
+                if other not in routes or total < routes[other][0]:
+                    routes[other] = (total, [*moves, (pe, other)])
+                    pending.append(other)
+
+    def cost(name: str) -> tuple[int, int, float, int]:
+        hops, moves = routes[name]
+        return len(users[name]), hops, -(by_name[name].gb_s or 0), len(moves)
+
+    end = min(routes, key=cost)
+    matched.append(end)
+    for pe, name in routes[end][1]:
+        matched[pe] = name
