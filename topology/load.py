@@ -40,18 +40,29 @@ def parse_topology(text: str, source: str) -> Machine:
     """The simulated machine in `text`, whose format is told by its content. `source` names it in errors."""
     if not text.strip():
         raise InputError(f"{source} is empty; save a machine with `nvidia-smi topo -m > FILE`")
-    if xml := re.search(r"<(?:\?xml|!DOCTYPE|!ENTITY|system|topology)\b", text):
-        from .sources.xml_tree import read_xml
-
-        return read_xml(text, xml.start(), source)
     if re.match(r'\s*(?:```\w*\s*)?\{\s*(?:["\'}]|$)', text):
         from .sources.saved import read_json
 
         return read_json(text, source)
+    if xml := re.search(r"(?m)(?:^|-->)[ \t\xa0]{0,80}(<(?:\?xml|!DOCTYPE|!ENTITY|system|topology)\b)", text):
+        return _parse_xml(text, xml.start(1), source)
 
     from .sources.smi import read_smi
 
     return read_smi(text, source)
+
+
+def _parse_xml(text: str, start: int, source: str) -> Machine:
+    from .sources.hwloc import read_hwloc
+    from .sources.nccl import read_nccl
+    from .sources.xml_tree import parse_xml
+
+    root = parse_xml(text, start, source)
+    if root.tag == "system":
+        return read_nccl(root)
+    if root.tag == "topology":
+        return read_hwloc(root)
+    raise root.refuse(f"this XML starts with <{root.tag[:40]}>, not NCCL's <system> or hwloc's <topology>")
 
 
 def refresh_usage(machine: Machine) -> Machine:

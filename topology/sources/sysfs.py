@@ -55,6 +55,11 @@ def pci_place(bus_id: str) -> PciPlace:
     return _place_of(host_root() / "sys/bus/pci/devices" / bus_id)
 
 
+def is_nvswitch(bus_id: str) -> bool:
+    device = host_root() / "sys/bus/pci/devices" / bus_id
+    return (read_text(device / "vendor"), read_text(device / "class")) == ("0x10de", "0x068000")
+
+
 def _place_of(link: Path) -> PciPlace:
     parts = Path(os.path.realpath(link)).parts
     # The last host bridge: a VMD or Hyper-V domain hangs below another device.
