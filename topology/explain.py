@@ -9,7 +9,7 @@ from .choice.links import ALL_TO_ALL, RING, LinkScale, talking_pairs
 from .choice.problem import Rule, build_problem
 from .model import Machine
 from .selection import Selection, name_gpus, usable_gpus
-from .units import counted
+from .units import format_ranges
 
 _LINK_REASONS = (
     "its GPUs are of one model",
@@ -66,7 +66,7 @@ def _describe(scale: LinkScale, gpus: Sequence[int], pattern: str) -> str:
         tally = ", ".join(f"{times} x {label}" for label, times in labels.items())
         facts.append(f"{'neighbours' if pattern == RING else 'pairs'} {tally}")
     if nodes := {node for index in gpus for node in machine.gpu(index).numa}:
-        facts.append(counted(len(nodes), "NUMA node"))
+        facts.append(f"NUMA node{'s' * (len(nodes) > 1)} {format_ranges(nodes)}")
     return name_gpus(gpus) + (f": {'; '.join(facts)}" if facts else "")
 
 

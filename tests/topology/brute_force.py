@@ -49,7 +49,10 @@ class Judge:
         return (
             -len(set().union(*map(self.nodes, gpus))),
             self.total_nvlink(left),
-            self.closeness(self.links(left)),
+            [
+                sum(link.label == label for link in self.links(left))
+                for label in ("PIX", "PXB", "PHB", "NODE")
+            ],
             sum(bool(self.nodes(a) & self.nodes(b)) for a, b in combinations(left, 2)),
             sum(nearness for nearness, _ in nearest),
             sum(min(len(names), wanting) for names, wanting in rivals.items()),

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .problem import Group, Problem
+from .problem import Group, Problem, positions_in
 
 
 class OutOfSteps(Exception):
@@ -69,18 +69,20 @@ def twin_classes(rows: Sequence[list[int]]) -> list[list[int]]:
 
 def _fold(problem: Problem) -> list[_Block]:
     size = len(problem.gpus)
-    groups_of = [
-        sum(1 << number for number, group in enumerate(problem.groups) if group.members >> a & 1)
-        for a in range(size)
-    ]
+    groups_of = [0] * size
+    for number, group in enumerate(problem.groups):
+        for a in positions_in(group.members):
+            groups_of[a] |= 1 << number
     # Sharing a group is part of how a pair looks, so no block straddles the edge of a group.
     numbers: dict[tuple[int, int, int], int] = {}
     looks = [[-1] * size for _ in range(size)]
     for a in range(size):
-        strength, pair_score = problem.strength[a], problem.pair_score[a]
-        for b in range(a):
-            look = (strength[b], pair_score[b], groups_of[a] & groups_of[b])
-            looks[a][b] = looks[b][a] = numbers.setdefault(look, len(numbers))
+        shared = [groups_of[a] & groups for groups in groups_of[:a]]
+        previous, number = None, -1
+        for b, look in enumerate(zip(problem.strength[a], problem.pair_score[a], shared, strict=False)):
+            if look != previous:  # neighbours mostly look alike, and long integers are slow to hash
+                previous, number = look, numbers.setdefault(look, len(numbers))
+            looks[a][b] = looks[b][a] = number
 
     blocks = [_Block(a, 1 << a) for a in range(size)]
     while len(classes := twin_classes(looks)) < len(blocks):

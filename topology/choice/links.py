@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import combinations
 from typing import NamedTuple
 
@@ -37,8 +38,9 @@ class LinkScale:
     def strength(self, link: Link) -> int:
         if not link.nvlinks:
             return PCIE_CLOSENESS.get(link.pcie or "", UNKNOWN)
-        amount = (link.nvlink_gb_s or 0) * 1000 if self.knows_speeds else link.nvlinks
-        return _NEAREST_PCIE + max(1, round(min(amount, _MOST_NVLINK)))
+        if self.knows_speeds and link.nvlink_gb_s:
+            return _NEAREST_PCIE + _megabytes(link.nvlink_gb_s)
+        return _NEAREST_PCIE + link.nvlinks
 
     def nvlink_share(self, link: Link, set_size: int) -> int:
         """What a pair adds to the NVLink total of a set, times `set_size - 1` to stay whole.
@@ -61,16 +63,14 @@ class LinkScale:
             closeness=sum(map(closeness, strengths)),
         )
 
-    def weakest_pair(self, gpus: Sequence[int], pattern: str) -> tuple[int, int] | None:
-        return min(
-            talking_pairs(gpus, pattern),
-            key=lambda pair: self.strength(self.machine.link(*pair)),
-            default=None,
-        )
-
     def weakest_label(self, gpus: Sequence[int], pattern: str) -> str | None:
-        pair = self.weakest_pair(gpus, pattern)
-        return self.machine.link(*pair).label if pair else None
+        links = [self.machine.link(a, b) for a, b in talking_pairs(gpus, pattern)]
+        return min(links, key=self.strength).label if links else None
+
+
+@lru_cache(maxsize=64)
+def _megabytes(gigabytes: float) -> int:
+    return max(1, round(min(gigabytes * 1000, _MOST_NVLINK)))
 
 
 def nvlink_amount(strength: int) -> int:

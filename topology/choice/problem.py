@@ -8,7 +8,7 @@ applies all the rules in order. The lowest bits name the set itself, and favour 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import combinations
@@ -19,7 +19,8 @@ from ..nics import fabric_nics, nearest_nics
 from .links import UNKNOWN, LinkScale, closeness
 
 FORBIDDEN = UNKNOWN - 1  # the strength of a pair that may not be in one set
-_RULE_BITS = 64
+_RULE_BITS = 72
+_PAIR_COUNT_BITS = 16  # enough to count the pairs of the largest machine
 
 
 class Rule(IntEnum):
@@ -89,6 +90,12 @@ def mask_of(positions: Iterable[int]) -> int:
     return sum(1 << position for position in positions)
 
 
+def positions_in(mask: int) -> Iterator[int]:
+    while mask:
+        yield (mask & -mask).bit_length() - 1
+        mask &= mask - 1
+
+
 def numa_domains(gpu: Gpu) -> tuple[Hashable, ...]:
     """Its NUMA nodes. Where a source lists only CPUs, GPUs with the same list share a node."""
     return gpu.numa or ((gpu.cpus,) if gpu.cpus else ())
@@ -117,7 +124,8 @@ def build_problem(
         if_taken = scale.nvlink_share(link, count) * units[Rule.NVLINK]
         if_taken += closeness(strength) * units[Rule.CLOSENESS]
         if_left = scale.nvlink_share(link, left_count) * units[Rule.NVLINK_LEFT]
-        if_left += closeness(strength) * units[Rule.CLOSENESS_LEFT] + same_node * units[Rule.NUMA_LEFT]
+        if_left += _closeness_by_class(strength) * units[Rule.CLOSENESS_LEFT]
+        if_left += same_node * units[Rule.NUMA_LEFT]
         return strength if allows(link) else FORBIDDEN, if_taken + if_left, if_left
 
     # Taking a GPU loses each of its pairs from what is left. Taking both ends would lose a pair
@@ -127,26 +135,33 @@ def build_problem(
     pair_score = [[0] * size for _ in range(size)]
     weighed: dict[Hashable, tuple[int, int, int]] = {}
     for a in range(size):
-        name = gpus[a].name if one_model else None
+        index, nodes, name = order[a], domains[a], gpus[a].name if one_model else None
+        lost_with_a = 0
         for b in range(a + 1, len(order)):
-            link = machine.link(order[a], order[b])
-            same_node = bool(domains[a] & domains[b])
+            link = machine.link(index, order[b])
+            same_node = nodes & domains[b] != 0
             key = (link.nvlinks, link.nvlink_gb_s, link.switched, link.pcie, link.p2p, same_node)
             if (weights := weighed.get(key)) is None:
                 weights = weighed[key] = weigh(link, same_node)
             pair_strength, if_both_taken, if_left = weights
-            own_score[a] -= if_left
+            lost_with_a += if_left
             if b < size:
                 own_score[b] -= if_left
                 pair_score[a][b] = pair_score[b][a] = if_both_taken
                 if not name or gpus[b].name in (name, None):
                     strength[a][b] = strength[b][a] = pair_strength
+        own_score[a] -= lost_with_a
 
     nic_closeness, nic_groups = _nic_terms(machine, order[:size], units[Rule.OWN_NIC])
     for a in range(size):
         own_score[a] += nic_closeness[a] * units[Rule.NEAR_NIC] + (1 << (size - 1 - a))
     groups = (*_numa_groups(gpus[:size], -units[Rule.FEWEST_NUMA]), *nic_groups)
     return Problem(tuple(order[:size]), count, strength, pair_score, own_score[:size], groups)
+
+
+def _closeness_by_class(strength: int) -> int:
+    """One PIX pair outweighs any number of PXB pairs, and so on; a plain sum could split a pair."""
+    return 1 << _PAIR_COUNT_BITS * (closeness(strength) - 1) if closeness(strength) else 0
 
 
 def _unit(rule: Rule, size: int) -> int:

@@ -22,11 +22,19 @@ _Path = tuple[int, tuple[int, ...]]  # its total, and its kinds in order
 
 def best_ring(problem: Problem, budget: Budget) -> list[int] | None:
     kinds = twin_classes(problem.strength)
-    for floor in problem.floors():
-        if orders := _best_orders(problem, kinds, floor, budget):
-            rings = [_fill(problem, kinds, order, budget) for order in orders]
-            return _normalised(max(rings, key=lambda ring: _later_rules(problem, ring)))
-    return None
+    # Every GPU of a ring needs two links as good as the weakest.
+    ceiling = sorted(sorted(row)[-2] for row in problem.strength)[-problem.count]
+    floors = [floor for floor in problem.floors() if floor <= ceiling]
+    orders: list[tuple[int, ...]] = []
+    while floors:
+        # A lower floor admits more links and costs more, so the probes lean towards the top.
+        probe = len(floors) // 4
+        if found := _best_orders(problem, kinds, floors[probe], budget):
+            orders, floors = found, floors[:probe]
+        else:
+            floors = floors[probe + 1 :]
+    rings = [_fill(problem, kinds, order, budget) for order in orders]
+    return _normalised(max(rings, key=lambda ring: _later_rules(problem, ring))) if rings else None
 
 
 def good_ring(problem: Problem) -> list[int] | None:
@@ -95,8 +103,9 @@ def _best_orders(
 def _fill(problem: Problem, kinds: list[list[int]], order: tuple[int, ...], budget: Budget) -> list[int]:
     """The best GPUs, by the later rules, for a ring with this order of kinds."""
     members = [position for kind in set(order) for position in kinds[kind]]
-    budget.spend(len(problem.gpus) ** 2)
+    budget.spend(problem.count**2)
     if len(members) > problem.count:
+        budget.spend(len(problem.gpus) ** 2)
         unit = problem.unit(Rule.QUOTA)
         quotas = [Group(mask_of(kinds[kind]), order.count(kind), unit) for kind in set(order)]
         narrowed = _among(replace(problem, groups=(*problem.groups, *quotas)), members)
