@@ -1,4 +1,4 @@
-"""From each GPU's own account of its NVLinks to the links between pairs. Shared by NVML and the XML readers."""
+"""From each GPU's own account of its NVLinks to the links between pairs, for NVML and XML alike."""
 
 from __future__ import annotations
 
