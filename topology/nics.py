@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from .model import PCIE_CLOSENESS, Machine, Nic
 
 _UNKNOWN_PATH = -1
-_SLOW_SHARE = 0.5  # a port under this share of the fastest is taken for a management port
+_SLOW_SHARE = 0.5  # a port under this share of the fabric's speed is taken for a management port
 
 
 def fabric_nics(machine: Machine) -> tuple[Nic, ...]:
@@ -21,7 +21,8 @@ def fabric_nics(machine: Machine) -> tuple[Nic, ...]:
     def merit(nics: list[Nic]) -> tuple[float, bool, int]:
         return sum(nic.gb_s or 0 for nic in nics), nics[0].link_layer == "InfiniBand", len(nics)
 
-    return tuple(max(map(_without_slow_ports, layers.values()), key=merit)) if layers else ()
+    networks = sorted(map(_without_slow_ports, layers.values()), key=merit, reverse=True)
+    return tuple(networks[0]) if networks else ()
 
 
 def nearest_nics(machine: Machine, gpu: int, nics: Sequence[Nic]) -> tuple[int, list[Nic]]:
@@ -47,8 +48,9 @@ def match_nics(machine: Machine, gpu_of_pe: Sequence[int]) -> list[Nic | None]:
 
 
 def _without_slow_ports(nics: list[Nic]) -> list[Nic]:
-    fastest = max(nic.gb_s or 0 for nic in nics)
-    return [nic for nic in nics if nic.gb_s is None or nic.gb_s >= fastest * _SLOW_SHARE]
+    speeds = [nic.gb_s or 0 for nic in nics]
+    fabric_speed = max(speeds, key=lambda speed: (speed * speeds.count(speed), speed))
+    return [nic for nic in nics if nic.gb_s is None or nic.gb_s >= fabric_speed * _SLOW_SHARE]
 
 
 def _near_enough(machine: Machine, gpu: int, nics: Sequence[Nic]) -> dict[str, int]:

@@ -248,7 +248,7 @@ def _never_met(request: _Request, eligible: set[int]) -> str:
 def _not_met_now(request: _Request, candidates: set[int], eligible: set[int], gpu_mem: int | None) -> str:
     if len(candidates) >= request.count:
         return (
-            f"no {request.count} free GPUs have {request.constraint()}; "
+            f"found no {request.count} free GPUs with {request.constraint()}; "
             f"the best free set is {request.best_on_offer(candidates)}"
         )
     found = f"none of {len(eligible)} is free"

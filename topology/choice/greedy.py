@@ -11,10 +11,10 @@ _MOST_SWAPS = 32
 
 
 def good_set(problem: Problem) -> list[int] | None:
-    grown = [members for start in starting_points(problem) if (members := _grow(problem, start))]
-    if not grown:
+    tries = [_peel(problem), *(_grow(problem, start) for start in starting_points(problem))]
+    best = max(filter(None, tries), key=lambda members: _rank(problem, members))
+    if _rank(problem, best)[0] == FORBIDDEN:
         return None
-    best = max(grown, key=lambda members: _rank(problem, members))
     for _ in range(_MOST_SWAPS):
         swapped = _best_swap(problem, best)
         if swapped is None or _rank(problem, swapped) <= _rank(problem, best):
@@ -34,6 +34,18 @@ def starting_points(problem: Problem) -> list[int]:
 
 def _rank(problem: Problem, members: list[int]) -> tuple[int, int]:
     return min(problem.strength[a][b] for a, b in combinations(members, 2)), problem.score(members)
+
+
+def _peel(problem: Problem) -> list[int]:
+    """Drop, again and again, the GPU with the weakest links to those that remain."""
+    size = len(problem.gpus)
+    links = {a: sorted(row[:a] + row[a + 1 :]) for a, row in enumerate(problem.strength)}
+    for _ in range(size - problem.count):
+        dropped = min(links, key=lambda a: (links[a], problem.own_score[a]))
+        del links[dropped]
+        for a, strengths in links.items():
+            strengths.remove(problem.strength[a][dropped])
+    return list(links)
 
 
 def _grow(problem: Problem, start: int) -> list[int] | None:

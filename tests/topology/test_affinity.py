@@ -1,0 +1,164 @@
+"""Cores and NICs for each PE."""
+
+import random
+from collections import Counter
+from itertools import product
+
+import pytest
+
+from provisioner.topology.affinity import place
+from provisioner.topology.errors import InputError
+from provisioner.topology.load import load_topology
+from provisioner.topology.model import Nic
+from provisioner.topology.units import format_ranges, parse_ranges
+
+from .invented_machines import machine_of
+
+DGX = load_topology("dgx-1v")
+
+
+def with_cpus(*lists, **facts):
+    return machine_of(len(lists), gpu_of=lambda index: {"cpus": parse_ranges(lists[index])}, **facts)
+
+
+def cpu_lists(machine, nproc=None, allowed=None):
+    gpus = range(len(machine.gpus))
+    return [format_ranges(pe.cpus) for pe in place(machine, gpus, nproc or len(gpus), allowed)]
+
+
+def with_nics(nics, *rows):
+    paths = {
+        (gpu, nic.name): label for gpu, row in enumerate(rows) for nic, label in zip(nics, row, strict=True)
+    }
+    return machine_of(len(rows), nics=tuple(nics), nic_paths=paths)
+
+
+def nic_names(machine):
+    return [pe.nic and pe.nic.name for pe in place(machine, range(len(machine.gpus)), len(machine.gpus))]
+
+
+def test_pes_take_gpus_in_turn_with_their_own_cores_and_the_nic_beside_them():
+    placed = place(DGX, [6, 1], 3)
+    assert [(pe.gpu, format_ranges(pe.cpus), pe.numa, pe.nic.name) for pe in placed] == [
+        (6, "20-29,60-69", (1,), "mlx5_3"),
+        (1, "0-19,40-59", (0,), "mlx5_0"),
+        (6, "30-39,70-79", (1,), "mlx5_3"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("lists", "expected"),
+    [
+        pytest.param(["0-7"] * 3, ["0-2", "3-5", "6-7"], id="uneven"),
+        pytest.param(["0-3,8-11"] * 2, ["0-1,8-9", "2-3,10-11"], id="each range is split"),
+        pytest.param(["0,2,4,6"] * 2, ["0,2", "4,6"], id="sockets numbered in turn"),
+        pytest.param(["0-7", "0-3"], ["4-7", "0-3"], id="nested"),
+        pytest.param(["0-5", "2-7"], ["0-3", "4-7"], id="overlapping"),
+        pytest.param(["0-1"] * 2, ["0-1", "0-1"], id="too few, so shared"),
+        pytest.param(["5", "5"], ["5", "5"], id="one CPU"),
+        pytest.param(["", "0-1"], ["", "0-1"], id="unknown"),
+    ],
+)
+def test_cpu_shares(lists, expected):
+    assert cpu_lists(with_cpus(*lists)) == expected
+
+
+def test_known_siblings_stay_together():
+    machine = with_cpus("0-5", "0-5", cores=((0, 3), (1, 4), (2, 5)))
+    assert cpu_lists(machine) == ["0-1,3-4", "2,5"]
+
+
+def test_cores_are_split_before_cpus_are_shared():
+    assert cpu_lists(with_cpus("0-3", "0-3", cores=((0, 1, 2, 3),))) == ["0-1", "2-3"]
+
+
+def test_only_allowed_cpus_are_given_and_far_ones_if_no_near_one_is():
+    machine = with_cpus("0-7", "8-15", "")
+    assert cpu_lists(machine, allowed={2, 3, 9, 10, 99}) == ["2-3", "9-10", ""]
+    assert cpu_lists(machine, allowed={0, 1, 40, 41}) == ["0-1", "40-41", ""]
+
+
+def test_random_cpu_lists_are_shared_only_when_they_must_be():
+    rng = random.Random(0)
+    outcomes = set()
+    for _ in range(300):
+        near = [set(rng.sample(range(10), rng.randint(2, 7))) for _ in range(rng.randint(1, 5))]
+        shares = [
+            set(pe.cpus) for pe in place(with_cpus(*map(format_ranges, near)), range(len(near)), len(near))
+        ]
+        assert all(len(share) >= 2 and share <= cpus for share, cpus in zip(shares, near, strict=True))
+        assert set().union(*shares) == set().union(*near)
+        # Hall's condition: two CPUs each can be found if every group of PEs is near enough of them.
+        groups = [
+            [cpus for cpus, on in zip(near, picks, strict=True) if on]
+            for picks in product([0, 1], repeat=len(near))
+        ]
+        enough = all(len(set().union(*group)) >= 2 * len(group) for group in groups)
+        assert (sum(map(len, shares)) == len(set().union(*shares))) == enough
+        outcomes.add(enough)
+    assert outcomes == {True, False}
+
+
+def test_an_earlier_pe_gives_way_so_that_each_has_a_nic():
+    assert nic_names(with_nics([Nic("a"), Nic("b")], ["PXB", "PXB"], ["PXB", "SYS"])) == ["b", "a"]
+
+
+@pytest.mark.parametrize(("other", "expected"), [("PXB", {"a", "b"}), ("PHB", {"a"}), ("SYS", {"a"})])
+def test_a_near_nic_is_shared_before_the_host_bridge_is_crossed(other, expected):
+    assert set(nic_names(with_nics([Nic("a"), Nic("b")], ["PIX", other], ["PIX", other]))) == expected
+
+
+@pytest.mark.parametrize(
+    "nearest",
+    [
+        pytest.param(Nic("bad", active=False, link_layer="InfiniBand", gb_s=50), id="down"),
+        pytest.param(Nic("bad", link_layer="Ethernet", gb_s=50), id="another link layer"),
+        pytest.param(Nic("bad", link_layer="InfiniBand", gb_s=3), id="a management port"),
+    ],
+)
+def test_nics_off_the_fabric_are_passed_over(nearest):
+    machine = with_nics([nearest, Nic("good", link_layer="InfiniBand", gb_s=50)], ["PIX", "NODE"])
+    assert nic_names(machine) == ["good"]
+
+
+def test_a_fast_ethernet_fabric_beats_one_infiniband_port():
+    nics = [Nic("ib", link_layer="InfiniBand", gb_s=12.5), Nic("roce", link_layer="Ethernet", gb_s=50)]
+    assert nic_names(with_nics(nics, ["PIX", "PIX"])) == ["roce"]
+
+
+def test_one_faster_port_does_not_displace_the_fabric():
+    nics = [Nic("storage", gb_s=50), *(Nic(f"rail{number}", gb_s=12.5) for number in range(8))]
+    assert nic_names(with_nics(nics, ["SYS", "PIX", *["NODE"] * 7])) == ["rail0"]
+
+
+def test_no_nic():
+    assert nic_names(machine_of(2)) == [None, None]
+
+
+def test_the_matching_equals_brute_force():
+    rng = random.Random(0)
+    for _ in range(200):
+        names = "abcd"[: rng.randint(1, 4)]
+        rows = [[rng.choice(["PIX", "PXB", "SYS"]) for _ in names] for _ in range(rng.randint(1, 5))]
+        paths = [dict(zip(names, row, strict=True)) for row in rows]
+        options = [[name for name in names if path[name] != "SYS"] or names for path in paths]
+
+        def cost(matching, paths=paths):
+            crowding = sum(load**2 for load in Counter(matching).values())
+            return crowding, sum(
+                path[name] == "PXB"
+                for path, name in zip(paths, matching, strict=True)
+                if "PIX" in path.values()
+            )
+
+        matched = tuple(nic_names(with_nics([Nic(name) for name in names], *rows)))
+        assert matched in product(*options)
+        assert cost(matched) == min(map(cost, product(*options)))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "nproc", "words"), [([], 1, "0 GPUs"), ([0], 0, "0 PEs"), ([8], 1, "no GPU 8")]
+)
+def test_bad_arguments(gpus, nproc, words):
+    with pytest.raises(InputError, match=words):
+        place(DGX, gpus, nproc)
