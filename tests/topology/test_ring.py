@@ -56,6 +56,11 @@ def test_a_ring_hidden_among_16_gpus_is_found():
     assert set(neighbour_labels(machine, ring.gpus)) == {"NV2"}
 
 
+def test_bandwidth_that_a_ring_cannot_use_does_not_outrank_numa():
+    machine = machine_of(4, lambda a, b: nvlink(2, switched=b < 3), lambda index: {"numa": (index // 3,)})
+    assert select_gpus(machine, 3, pattern="ring").gpus == (0, 1, 2)
+
+
 def test_a_floor_still_holds_for_every_pair():
     with pytest.raises(UnavailableError, match="every pair"):
         select_gpus(DGX, 8, pattern="ring", min_link="nvlink")

@@ -21,6 +21,7 @@ _Path = tuple[int, tuple[int, ...]]  # its total, and its kinds in order
 
 
 def best_ring(problem: Problem, budget: Budget) -> list[int] | None:
+    problem = _without_pair_totals(problem)
     kinds = twin_classes(problem.strength)
     # Every GPU of a ring needs two links as good as the weakest.
     ceiling = sorted(sorted(row)[-2] for row in problem.strength)[-problem.count]
@@ -34,17 +35,19 @@ def best_ring(problem: Problem, budget: Budget) -> list[int] | None:
         else:
             floors = floors[probe + 1 :]
     rings = [_fill(problem, kinds, order, budget) for order in orders]
-    return _normalised(max(rings, key=lambda ring: _later_rules(problem, ring))) if rings else None
+    return _normalised(max(rings, key=problem.score)) if rings else None
 
 
 def good_ring(problem: Problem) -> list[int] | None:
     """A good ring in bounded work, for machines too large and irregular to search exactly."""
+    by_all_pairs = good_set(problem)
+    problem = _without_pair_totals(problem)
     walks = [_walk(problem, start) for start in starting_points(problem)]
     promising = sorted(filter(None, walks), key=lambda ring: _links(problem, ring), reverse=True)[:3]
-    rings = [_untangled(problem, ring) for ring in (*promising, good_set(problem)) if ring]
+    rings = [_untangled(problem, ring) for ring in (*promising, by_all_pairs) if ring]
     if not rings:
         return None
-    return _normalised(max(rings, key=lambda ring: (_links(problem, ring), _later_rules(problem, ring))))
+    return _normalised(max(rings, key=lambda ring: (_links(problem, ring), problem.score(ring))))
 
 
 def _worth(strength: int) -> int:
@@ -56,8 +59,10 @@ def _links(problem: Problem, ring: Sequence[int]) -> tuple[int, int]:
     return min(strengths), sum(map(_worth, strengths))
 
 
-def _later_rules(problem: Problem, ring: Sequence[int]) -> int:
-    return problem.split_at(Rule.CLOSENESS, problem.score(ring))[1]
+def _without_pair_totals(problem: Problem) -> Problem:
+    """Rules 2 and 3 sum over all pairs, which a ring does not use. This leaves the later rules."""
+    later = {score: problem.split_at(Rule.CLOSENESS, score)[1] for score in set().union(*problem.pair_score)}
+    return replace(problem, pair_score=[[later[score] for score in row] for row in problem.pair_score])
 
 
 def _best_orders(
