@@ -40,7 +40,7 @@ def parse_topology(text: str, source: str) -> Machine:
     """The simulated machine in `text`, whose format is told by its content. `source` names it in errors."""
     if not text.strip():
         raise InputError(f"{source} is empty; save a machine with `nvidia-smi topo -m > FILE`")
-    if re.match(r'\s*(?:```\w*\s*)?\{\s*(?:["\'}]|$)', text):
+    if _looks_like_json(text):
         from .sources.saved import read_json
 
         return read_json(text, source)
@@ -50,6 +50,11 @@ def parse_topology(text: str, source: str) -> Machine:
     from .sources.smi import read_smi
 
     return read_smi(text, source)
+
+
+def _looks_like_json(text: str) -> bool:
+    """An object at the very start, or our own document behind a prompt or a Markdown fence."""
+    return bool(re.match(r"""\s*\{\s*(?:["'}]|$)""", text)) or ('"format"' in text and '"gpus"' in text)
 
 
 def _parse_xml(text: str, start: int, source: str) -> Machine:

@@ -35,8 +35,8 @@ class Value:
         return None if self.raw is None else self.required_text()
 
     def required_text(self) -> str:
-        if not (isinstance(self.raw, str) and 0 < len(self.raw) <= 1000 and self.raw.isprintable()):
-            raise self.expected("a line of text")
+        if not (isinstance(self.raw, str) and 0 < len(self.raw) <= 8192 and self.raw.isprintable()):
+            raise self.expected("one line of printable text")
         return self.raw
 
     def flag(self) -> bool | None:
@@ -48,9 +48,10 @@ class Value:
         return None if self.raw is None else self.required_integer(below)
 
     def required_integer(self, below: int) -> int:
-        if type(self.raw) is not int or not 0 <= self.raw < below:
+        number = int(self.raw) if isinstance(self.raw, float) and self.raw.is_integer() else self.raw
+        if type(number) is not int or not 0 <= number < below:
             raise self.expected(f"a whole number from 0 to {below - 1}")
-        return self.raw
+        return number
 
     def integers(self, below: int) -> tuple[int, ...]:
         return tuple(item.required_integer(below) for item in self.each(below))

@@ -49,9 +49,12 @@ def _plain(value: Any) -> Any:
 
 
 def read_json(text: str, source: str) -> Machine:
-    unfenced = re.sub(r"(?m)^```\w*", "", text).replace("\xa0", " ")
+    # Lines before the document are blanked, not dropped, to keep the line numbers.
+    opening = re.search(r"(?m)^[ \t]{0,80}[{\[]", text)
+    start = opening.start() if opening else 0
+    bare = "\n" * text.count("\n", 0, start) + text[start:].replace("\xa0", " ").rstrip().removesuffix("```")
     try:
-        document = json.loads(unfenced)
+        document = json.loads(bare)
     except json.JSONDecodeError as error:
         raise refusal(source, error.lineno, f"damaged JSON at column {error.colno}: {error.msg}") from None
     except (RecursionError, ValueError):

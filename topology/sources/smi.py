@@ -14,18 +14,19 @@ from ..model import PCIE_CLOSENESS, Gpu, Link, Machine, Nic
 from ..units import counted, parse_ranges
 from .limits import MAX_CPUS, MAX_NUMA_NODES, MAX_NVLINKS, check_counts, quoted, refusal
 from .simulated import with_simulated_uuids
-from .smi_table import Row, Table, explain_absence, find_tables
+from .smi_table import SAVE_AGAIN, Row, Table, explain_absence, find_tables
 from .smi_text import clean_lines
 
-_AGAIN = "save it again with `nvidia-smi topo -m > FILE`"
 _MOST_DIRECT_NVLINKS = 18  # of one GPU; a row that adds up to more counts the same links for every peer
 _MOST_TABLES = 64
-_MOST_LINES = 100_000
+_MOST_LINES = 20_000
+_MOST_CHARACTERS = 1_000_000
 
 
 def read_smi(text: str, source: str) -> Machine:
-    if text.count("\n") > _MOST_LINES:
-        raise refusal(source, None, f"longer than the limit of {_MOST_LINES} lines for nvidia-smi's text")
+    if len(text) > _MOST_CHARACTERS or text.count("\n") > _MOST_LINES:
+        limits = f"{_MOST_CHARACTERS:,} characters and {_MOST_LINES:,} lines"
+        raise refusal(source, None, f"not JSON or XML, and past the limit of {limits} for nvidia-smi's text")
     lines = clean_lines(text)
     tables: list[Table] = []
     for table in find_tables(lines, source):
@@ -55,6 +56,7 @@ class _Reader:
         self._check_mirror()
         gpus = sorted((self._gpu(self.rows[label]) for label in self.table.gpus), key=lambda gpu: gpu.index)
         self._check_cpu_lists()
+        self._check_last_line()
         names = self._nic_names()
         return Machine(
             source=self.source,
@@ -72,7 +74,7 @@ class _Reader:
         )
 
     def _refuse(self, line: int, problem: str) -> InputError:
-        return refusal(self.source, line, f"{problem}; {_AGAIN}")
+        return refusal(self.source, line, f"{problem}; {SAVE_AGAIN}")
 
     def _index_rows(self) -> None:
         table = self.table
@@ -175,21 +177,29 @@ class _Reader:
         return numbers
 
     def _check_cpu_lists(self) -> None:
-        """A list that lost its start or its end is still a list, but shows beside its neighbour's."""
+        """A list that lost characters is still a list, but shows beside its neighbour's."""
         rows = [self.rows[label] for label in self.table.gpus]
         lists = {row.tail[0]: row for row in rows if len(row.tail) == len(self.table.headings) > 0}
         lists.pop("N/A", None)
+        cpus = {cell: set(parse_ranges(cell)) for cell in lists}
         for cell, row in lists.items():
-            ends_the_text = row.line == len(self.lines) and len(row.tail) == 1
             for whole, other in lists.items():
-                if whole == cell or not (whole.startswith(cell) or whole.endswith(cell)):
-                    continue
-                if ends_the_text or not set(parse_ranges(cell)).isdisjoint(parse_ranges(whole)):
+                if not cpus[cell].isdisjoint(cpus[whole]) and _is_part_of(cell, whole):
                     raise self._refuse(
                         row.line,
                         f"the CPUs of {row.label}, {quoted(cell)}, look like a cut copy of "
                         f"{quoted(whole)} in line {other.line}",
                     )
+
+    def _check_last_line(self) -> None:
+        """A text that stops in a GPU's row, with no line end, may have stopped inside a number."""
+        last = self.table.rows[-1]
+        if last.line < len(self.lines) or not last.tail or last.tail[-1] == "N/A":
+            return
+        ending = last.tail[-1]
+        others = {row.tail[-1] for row in self.table.rows if row.tail} - {ending}
+        if len(last.tail) < len(self.table.headings) or any(other.startswith(ending) for other in others):
+            raise self._refuse(last.line, f"the text seems cut off in the row of {last.label}")
 
     def _nic_names(self) -> dict[str, str]:
         """Each NIC's device name by its label. Newer drivers write NIC0, and name it in a legend."""
@@ -213,6 +223,12 @@ class _Reader:
         if nic in self.rows:
             return self.rows[nic].cells[gpu_at]
         return self.rows[self.table.gpus[gpu_at]].cells[len(self.table.gpus) + self.table.nics.index(nic)]
+
+
+def _is_part_of(cell: str, whole: str) -> bool:
+    """Whether deleting characters from `whole` can leave `cell`."""
+    remaining = iter(whole)
+    return len(cell) < len(whole) and all(character in remaining for character in cell)
 
 
 def _index(label: str) -> int:

@@ -21,7 +21,8 @@ _ROW_START = re.compile(
 _P2P_ROW = re.compile(r"GPU[0-9]+ +X +(?:OK|[CGT]?NS|DR|U)\b")
 _MARGIN = " #>/*;%+-:="  # comment and quote marks, and the rule under a Markdown table's header
 _LONGEST_LINE = 16384
-_AGAIN = "save it again with `nvidia-smi topo -m > FILE`"
+_MOST_HEADER_LINES = 16
+SAVE_AGAIN = "save it again with `nvidia-smi topo -m > FILE`"
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ def find_tables(lines: Sequence[str], source: str) -> Iterator[Table]:
 
 def explain_absence(lines: Sequence[str]) -> tuple[int | None, str]:
     """Why a text holds no matrix, and on which line that shows."""
+    header = None
     for number, line in enumerate(lines, 1):
         if "GPU" not in line:
             continue
@@ -65,9 +67,11 @@ def explain_absence(lines: Sequence[str]) -> tuple[int | None, str]:
         if _P2P_ROW.search(line):
             return number, "this is the output of `nvidia-smi topo -p2p`; give that of `nvidia-smi topo -m`"
         if _ROW_START.search(line):
-            return number, f"a row of the matrix with no header line (GPU0 GPU1 ...) of its own; {_AGAIN}"
-        if _HEADER_START.search(line):
-            return number, f"a header with no rows under it; {_AGAIN}"
+            return number, f"a row of the matrix with no header line (GPU0 GPU1 ...) of its own; {SAVE_AGAIN}"
+        if header is None and _HEADER_START.search(line):
+            header = number
+    if header:
+        return header, f"a header with no rows under it; {SAVE_AGAIN}"
     return None, (
         "no machine found; expected the output of `nvidia-smi topo -m` or `provision topo --json`, "
         "or NCCL or hwloc XML"
@@ -84,7 +88,7 @@ def _read_table(lines: Sequence[str], start: int, source: str) -> Table | None:
     at = next(filled, None)
     # A wrapped header goes on until the first row.
     while at is not None and len(header) < _LONGEST_LINE and not _ROW_START.search(lines[at][:_LONGEST_LINE]):
-        if _HEADER_START.search(lines[at]) and header.split()[0] in lines[at].split():
+        if at - start > _MOST_HEADER_LINES or _starts_like(lines[at], header):
             return None
         header += " " + lines[at].strip(_MARGIN)
         at = next(filled, None)
@@ -108,8 +112,14 @@ def _read_table(lines: Sequence[str], start: int, source: str) -> Table | None:
     return Table(start + 1, gpus, nics, headings, rows, end)
 
 
+def _starts_like(line: str, header: str) -> bool:
+    """Whether the line is a header of its own, and what came before was prose."""
+    found = _HEADER_START.search(line[:_LONGEST_LINE])
+    return found is not None and found[0].split()[0] == header.partition(" ")[0]
+
+
 def _continues_a_row(line: str) -> bool:
-    return bool(re.fullmatch(rf"[ #>]*(?:(?:{_CELL}|N/A|[0-9,-]) *)+", line))
+    return not re.sub(rf"{_CELL}|N/A|[0-9, -]", "", line.lstrip(" #>"))
 
 
 def _split_header(
@@ -122,7 +132,7 @@ def _split_header(
     )
     if headings is None:
         raise refusal(
-            source, line, f"the header ends in {quoted(marker + rest)}, cut off or unknown; {_AGAIN}"
+            source, line, f"the header ends in {quoted(marker + rest)}, cut off or unknown; {SAVE_AGAIN}"
         )
     # A tab that fell on the terminal's edge is lost in a paste.
     columns = re.sub(r"(?<=[0-9])(?=GPU[0-9]|NIC[0-9]|mlx[0-9])", " ", names).split()
@@ -133,10 +143,12 @@ def _split_header(
         if columns.count(name) > 1:
             raise refusal(source, line, f"the header names {quoted(name)} twice")
     if not gpus or tuple(columns[: len(gpus)]) != gpus:
-        raise refusal(source, line, f"the header must start with its GPUs: GPU0 GPU1 ...; {_AGAIN}")
+        raise refusal(source, line, f"the header must start with its GPUs: GPU0 GPU1 ...; {SAVE_AGAIN}")
     for name in nics:
         if not re.fullmatch(r"NIC[0-9]{1,4}|[a-z][\w-]{1,40}", name):
-            raise refusal(source, line, f"{quoted(name)} in the header is no GPU, NIC or heading; {_AGAIN}")
+            raise refusal(
+                source, line, f"{quoted(name)} in the header is no GPU, NIC or heading; {SAVE_AGAIN}"
+            )
     return gpus, nics, headings
 
 
@@ -150,7 +162,9 @@ def _split_row(line: int, parts: Sequence[str], heading_count: int, source: str)
         at = cell.end()
     tail = tuple(text[at:].split())
     if len(parts) > 1 and label.startswith("GPU") and len(tail) != heading_count:
-        raise refusal(source, line, f"the row of {label} is wrapped in a way that cannot be undone; {_AGAIN}")
+        raise refusal(
+            source, line, f"the row of {label} is wrapped in a way that cannot be undone; {SAVE_AGAIN}"
+        )
     return Row(
         line=line,
         label=label,
