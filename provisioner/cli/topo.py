@@ -1,0 +1,110 @@
+"""`provision topo`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..topology.errors import InputError, UnavailableError
+from . import options
+from .output import print_json, tell
+
+if TYPE_CHECKING:
+    from ..leases.claim import Claim
+    from ..topology.drawing.scene import Scene
+    from ..topology.model import Machine
+
+_STDOUT = "-"
+_FILE = click.Path(readable=False, allow_dash=True)
+
+
+@click.command()
+@click.option("--svg", metavar="FILE", type=_FILE, help="Write a picture; - is standard output.")
+@click.option(
+    "--dot",
+    metavar="[FILE]",
+    type=_FILE,
+    is_flag=False,
+    flag_value=_STDOUT,
+    help="Write the graph for Graphviz, by default to standard output.",
+)
+@click.option("--gpus", metavar="N|all", help="Highlight the set that a job of N GPUs would get now.")
+@click.option("--gpu-ids", metavar="LIST", multiple=True, help="Highlight these GPUs: indices or UUIDs.")
+@click.option("--exclude", metavar="LIST", multiple=True, help="Keep these GPUs out of that set.")
+@click.option("--pattern", type=click.Choice(["all-to-all", "ring"]), help="What that set is chosen for.")
+@options.topology_option
+@options.json_option
+@options.quiet_option
+def topo(
+    svg: str | None, dot: str | None, topology: str | None, as_json: bool, quiet: bool, **wanted: Any
+) -> None:
+    """Show the machine: its GPUs, links, CPUs and NICs."""
+    from ..topology.load import load_topology
+
+    if [svg, dot].count(_STDOUT) + as_json > 1:
+        raise InputError("only one of --json, --svg and --dot can have standard output; give a FILE")
+    scene, warnings = _scene(load_topology(topology), wanted)
+    if not quiet:
+        for warning in warnings:
+            tell(f"warning: {warning}")
+
+    if svg is not None:
+        from ..topology.drawing.svg import to_svg
+
+        _write("--svg", svg, to_svg(scene))
+    if dot is not None:
+        from ..topology.drawing.dot import to_dot
+
+        _write("--dot", dot, to_dot(scene))
+    if as_json:
+        from ..topology.sources.saved import to_document
+
+        print_json(to_document(scene.machine) | ({"chosen": list(scene.chosen)} if scene.chosen else {}))
+    elif svg is None and dot is None:
+        from ..topology.drawing.terminal import print_machine
+
+        print_machine(scene)
+
+
+def _scene(machine: Machine, wanted: dict[str, Any]) -> tuple[Scene, list[str]]:
+    from ..leases.folder import StateFolder
+    from ..leases.holders import holders_by_gpu
+    from ..topology.drawing.scene import Scene
+
+    warnings = list(machine.warnings)
+    claims: Sequence[Claim] = ()
+    try:
+        claims = StateFolder().scan().claims
+    except UnavailableError as error:  # the hardware is still worth showing
+        warnings.append(f"leases are not shown: {error}")
+    holders = holders_by_gpu(machine, claims)
+    if all(value in (None, ()) for value in wanted.values()):
+        return Scene(machine, holders), warnings
+
+    from ..choose import choose, idle
+    from ..need import resolve, visible_reach
+    from ..request import parse_request
+
+    if wanted["gpus"] is None and not wanted["gpu_ids"]:
+        raise InputError("--pattern and --exclude shape a set to highlight; add --gpus N, or --gpus all")
+    request = parse_request(wanted)
+    # GPUs that the user names are shown whoever has them.
+    named = bool(request.demand.gpu_ids)
+    reach = None if named else visible_reach(machine, os.environ)
+    need = resolve(machine, request.demand, request.launch, reach)
+    selection = (choose(idle(machine), need, ()) if named else choose(machine, need, claims)).selection
+    return Scene(machine, holders, selection.gpus, need.pattern), [*warnings, *selection.warnings]
+
+
+def _write(flag: str, path: str, text: str) -> None:
+    if path == _STDOUT:
+        click.echo(text.encode(), nl=False)
+        return
+    try:
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise InputError(f"{flag}: cannot write {path!r}: {error.strerror}") from None
