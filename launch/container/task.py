@@ -1,0 +1,71 @@
+"""A container's folder on the host: what the client is to do, and the files that the container mounts."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ..agent.job import Job
+from ..agent.server import SETTINGS
+from ..python import module_command
+from .spec import ContainerSpec
+
+_TASK_VARIABLE = "PROVISION_CONTAINER_TASK"
+CREATE_BODY = "create.json"
+REMOVED = "removed"  # a file that tells the keeper that nothing is left to clear away
+
+
+@dataclass(frozen=True)
+class ContainerTask:
+    """`run` makes the container, runs the job and removes it; `start` leaves it serving; `join` uses that."""
+
+    action: str
+    folder: str  # its last part is the container's name
+    engine: str
+    cache: str
+    spec: ContainerSpec
+    # For a container that serves: the `jobs` after which it ends, or its `deadline` in seconds since boot.
+    lifetime: Mapping[str, float] = field(default_factory=lambda: {"jobs": 1})
+    channels: tuple[str, ...] = ()  # variables that name a descriptor which the job needs, such as PMI_FD
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.folder)
+
+    def as_host_job(self, path: Path) -> Job:
+        """The client runs in the caller's process group as the job, much as `docker run` would."""
+        path.write_text(json.dumps(asdict(self)))
+        # A little longer than the agent's, so that the job's own end is what gets reported.
+        grace = self.spec.job.grace + (2 if self.spec.serves else 0)
+        return Job(module_command(f"{__package__}.client"), env={_TASK_VARIABLE: str(path)}, grace=grace)
+
+    @classmethod
+    def take(cls) -> ContainerTask:
+        path = Path(os.environ.pop(_TASK_VARIABLE))
+        document = json.loads(path.read_text())
+        path.unlink()
+        return cls(**{**document, "spec": ContainerSpec.from_document(document["spec"])})
+
+    def job_inside(self, command: list[str] | None = None) -> Job:
+        """The container was made with some variables already, and its ENTRYPOINT may have changed them since."""
+        job = self.spec.job
+        given = read_settings(self.folder)["job"]["env"]
+        env = {name: value for name, value in job.env.items() if given.get(name) != value}
+        unset = [name for name in given.get("PROVISION_CHOSEN", "").split(",") if name not in job.env]
+        cwd = self.spec.workdir if self.action == "join" else None
+        return replace(job, command=command or job.command, env=env, unset=unset, cwd=cwd)
+
+
+def read_settings(folder: str) -> dict[str, Any]:
+    return dict(json.loads(Path(folder, SETTINGS).read_text()))
+
+
+def write_settings(folder: str, settings: Mapping[str, Any]) -> None:
+    draft = Path(folder, SETTINGS + "~")
+    draft.write_text(json.dumps(settings))
+    draft.chmod(0o644)
+    draft.replace(Path(folder, SETTINGS))

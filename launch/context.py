@@ -1,0 +1,99 @@
+"""Everything about this host and this caller that planning needs, read once so that planning does no I/O."""
+
+from __future__ import annotations
+
+import glob
+import os
+import pwd
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..topology.errors import (
+    CommandNotExecutableError,
+    CommandNotFoundError,
+    InputError,
+    ProvisionError,
+    UnavailableError,
+)
+from ..topology.sources.sysfs import host_root
+from .agent.adapt import Adaptation, adapt
+from .agent.job import Job, Process, StartError
+from .agent.spawn import find_program
+from .options import LaunchOptions
+
+IMEX_CHANNELS = "/dev/nvidia-caps-imex-channels"
+_DEVICE_PATTERNS = ("/dev/infiniband/*", "/dev/gdrdrv", f"{IMEX_CHANNELS}/*")
+
+
+@dataclass(frozen=True)
+class Context:
+    environ: Mapping[str, str]
+    cwd: str | None  # None if it has been deleted
+    cpus: frozenset[int]  # that this process may use
+    numa_nodes: frozenset[int]
+    uid: int
+    gid: int
+    groups: tuple[int, ...]
+    user: str
+    devices: tuple[str, ...]  # RDMA, GDRCopy and IMEX device files
+    mps: bool
+    installed: Adaptation  # what the host's software needs; empty for a container, whose agent finds out
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def discover_context(options: LaunchOptions, gpu_count: int) -> Context:
+    """Refuses a command that cannot be started, so that nobody waits for GPUs to learn that."""
+    try:
+        cwd = os.getcwd()
+    except OSError:
+        cwd = None
+    root = str(host_root()).rstrip("/")
+    devices = [path for pattern in _DEVICE_PATTERNS for path in glob.glob(glob.escape(root) + pattern)]
+    mps_folder = {**os.environ, **options.env}.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps")
+    return Context(
+        environ=dict(os.environ),
+        cwd=cwd,
+        cpus=frozenset(os.sched_getaffinity(0)),
+        numa_nodes=frozenset(
+            int(path.rpartition("node")[2]) for path in glob.glob("/sys/devices/system/node/node*")
+        ),
+        uid=os.geteuid(),
+        gid=os.getegid(),
+        groups=tuple(os.getgroups()),
+        user=user_name(os.geteuid()),
+        devices=tuple(sorted(path.removeprefix(root) for path in devices if not os.path.isdir(path))),
+        mps=os.path.exists(os.path.join(mps_folder, "control")),
+        installed=Adaptation() if options.container else _inspect_installation(options, gpu_count),
+    )
+
+
+def _inspect_installation(options: LaunchOptions, gpu_count: int) -> Adaptation:
+    if options.workdir and not os.path.isdir(options.workdir):
+        raise InputError(f"-w {options.workdir}: there is no such folder")
+    pes = options.pe_count(gpu_count)
+    job = Job(
+        command=options.command or (),
+        processes=[Process()] * max(pes, 1),
+        env=options.env,
+        cwd=options.workdir,
+        serve_pmi=pes > 0,
+        nvshmem=options.nvshmem,
+    )
+    try:
+        if job.command:
+            find_program(job.command[0], job.environment(os.environ), job.cwd)
+        return adapt(job, os.environ)
+    except StartError as error:
+        raise error_for(error.code, str(error)) from None
+
+
+def error_for(code: int, message: str) -> ProvisionError:
+    """The agent's refusals, which carry only a code, as our own errors."""
+    kinds = (InputError, CommandNotExecutableError, CommandNotFoundError)
+    return next((kind for kind in kinds if kind.exit_code == code), UnavailableError)(message)

@@ -1,0 +1,32 @@
+"""What the user asks of a launch, already checked."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .agent.job import DEFAULT_GRACE
+from .container.options import ContainerOptions
+
+BIND_MODES = ("cpu", "numa", "none")
+LAUNCHERS = ("auto", "none", "openmpi", "hydra", "torchrun")
+MOST_PES = 1024
+
+
+@dataclass(frozen=True)
+class LaunchOptions:
+    command: tuple[str, ...] | None = None  # None: hold the GPUs; empty: the image's own CMD
+    nproc: int | Literal["gpu"] | None = None  # None: run the command once
+    nvshmem: bool = False
+    heap: int | None = None
+    bind: str = "cpu"
+    launcher: str = "auto"
+    env: Mapping[str, str] = field(default_factory=dict)  # from -e and --env-file
+    workdir: str | None = None
+    grace: float = DEFAULT_GRACE
+    container: ContainerOptions | None = None
+
+    def pe_count(self, gpu_count: int) -> int:
+        """Zero for a command that is run once."""
+        return gpu_count if self.nproc == "gpu" else self.nproc or 0

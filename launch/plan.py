@@ -1,0 +1,186 @@
+"""From a chosen set of GPUs to everything that will be started on it. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..topology.affinity import Placement, place
+from ..topology.model import Machine
+from ..topology.selection import Selection
+from ..topology.units import counted
+from . import environment, tuning
+from .agent.job import Job, Process
+from .container.body import create_body
+from .container.spec import ContainerSpec, plan_container
+from .context import Context
+from .options import LaunchOptions
+
+
+@dataclass(frozen=True)
+class Rank:
+    rank: int
+    placement: Placement
+    env: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Plan:
+    id: str
+    simulated: bool
+    gpus: tuple[int, ...]  # in PE order
+    uuids: tuple[str, ...]
+    weakest_link: str | None
+    cpus: tuple[int, ...]  # of the whole set
+    nics: tuple[str, ...]
+    env: Mapping[str, str]  # for every process
+    ranks: tuple[Rank, ...]  # empty for a command that is run once
+    job: Job
+    container: ContainerSpec | None
+    library: str | None  # the NVSHMEM found on the host
+    warnings: tuple[str, ...]
+
+    def to_document(self) -> dict[str, Any]:
+        ranks = [
+            {
+                "rank": rank.rank,
+                "gpu": rank.placement.gpu,
+                "cpus": list(rank.placement.cpus),
+                "nic": rank.placement.nic.name if rank.placement.nic else None,
+                "env": dict(rank.env),
+            }
+            for rank in self.ranks
+        ]
+        return {
+            "format": 1,
+            "id": self.id,
+            "simulated": self.simulated,
+            "gpus": list(self.gpus),
+            "uuids": list(self.uuids),
+            "weakest_link": self.weakest_link,
+            "cpus": list(self.cpus),
+            "nics": list(self.nics),
+            "command": list(self.job.command),
+            "env": dict(self.env),
+            "warnings": list(self.warnings),
+            "ranks": ranks,
+            "container": create_body(self.container) if self.container else None,
+        }
+
+
+def check_options(options: LaunchOptions, context: Context) -> None:
+    """Whatever `make_plan` would refuse, so that it is refused before any wait for GPUs."""
+    environment.refuse_reserved(options)
+    if options.nvshmem:
+        tuning.sizes_in_bytes(environment.user_settings(options, context))
+
+
+def make_plan(
+    session: str, port: int, machine: Machine, selection: Selection, options: LaunchOptions, context: Context
+) -> Plan:
+    gpus = selection.gpus
+    pes = options.pe_count(len(gpus))
+    # A simulated machine is planned as it is described; binding skips the CPUs that this host lacks.
+    placements = place(machine, gpus, max(pes, len(gpus)), None if machine.simulated else context.cpus)
+    whole_set = placements
+    if 0 < pes < len(gpus):
+        placements = place(machine, gpus, pes, None if machine.simulated else context.cpus)
+    user = environment.user_settings(options, context)
+    env, warnings = _shared_environment(session, port, machine, gpus, whole_set, options, context, user)
+    ranks = tuple(_rank(rank, placements[:pes], options, user) for rank in range(pes))
+    if pes > len(gpus) and not context.mps:
+        warnings.append(
+            f"{pes} PEs share {counted(len(gpus), 'GPU')} in turn (PE i has GPU i mod {len(gpus)} of the set) and "
+            "no MPS daemon runs, so NVSHMEM refuses most collectives; start nvidia-cuda-mps-control -d"
+        )
+
+    processes = [_process([rank.placement], rank.env, options.bind) for rank in ranks]
+    job = Job(
+        command=options.command or (),
+        processes=processes or [_process(whole_set, {}, options.bind)],
+        env=env,
+        unset=() if options.container else environment.stale_variables(context.environ, pes > 0),
+        cwd=None if options.container else options.workdir,
+        serve_pmi=pes > 0,
+        nvshmem=options.nvshmem,
+        grace=options.grace,
+    )
+    uuids = tuple(machine.gpu(index).uuid for index in gpus)
+    container = None
+    if options.container:
+        container = plan_container(session, () if machine.simulated else uuids, job, options, context)
+        warnings += container.warnings
+    library = context.installed.library
+    return Plan(
+        id=session,
+        simulated=machine.simulated,
+        gpus=gpus,
+        uuids=uuids,
+        weakest_link=selection.weakest_link,
+        cpus=tuple(sorted({cpu for placement in whole_set for cpu in placement.cpus})),
+        nics=tuple(dict.fromkeys(placement.nic.name for placement in whole_set if placement.nic)),
+        env=env,
+        ranks=ranks,
+        job=job,
+        container=container,
+        library=str(library) if library else None,
+        warnings=(*machine.warnings, *selection.warnings, *warnings, *context.installed.warnings),
+    )
+
+
+def _shared_environment(
+    session: str,
+    port: int,
+    machine: Machine,
+    gpus: Sequence[int],
+    placements: Sequence[Placement],
+    options: LaunchOptions,
+    context: Context,
+    user: Mapping[str, str],
+) -> tuple[dict[str, str], list[str]]:
+    defaults = environment.rendezvous_defaults(port, len(gpus))
+    overrides = environment.heap_settings(options.heap)
+    warnings: list[str] = []
+    if options.nproc:
+        defaults |= environment.one_host_defaults(machine, gpus, options.nvshmem, context.devices)
+        # These PEs meet here, whatever an earlier job left in the shell.
+        overrides |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    else:
+        defaults |= environment.nic_defaults(
+            [each.nic for each in placements], options.nvshmem, user, pin=False
+        )
+        defaults["PET_MASTER_PORT"] = user.get("MASTER_PORT", str(port))
+    chosen = {name: value for name, value in defaults.items() if name not in user}
+    chosen |= {name: value for name, value in overrides.items() if name not in options.env}
+    # Shown in the plan even where inheritance alone would pass them on.
+    kept = {name: value for name, value in user.items() if name in defaults or name.startswith("NVSHMEM_")}
+    env = {**(user if options.container else kept), **options.env, **chosen, **context.installed.env}
+    if options.nvshmem:
+        env |= tuning.sizes_in_bytes(env)
+        if options.nproc:
+            bootstrap, warnings = environment.built_in_bootstrap(env)
+            env |= bootstrap
+        warnings += tuning.harmful_settings(env, machine)
+    env |= environment.visible_devices(machine, gpus, options.container is not None)
+    found = [name for name in context.installed.env if name != "LD_LIBRARY_PATH"]
+    env |= {"PROVISION_SESSION": session, "PROVISION_CHOSEN": ",".join(sorted([*chosen, *found]))}
+    return env, warnings
+
+
+def _rank(
+    rank: int, placements: Sequence[Placement], options: LaunchOptions, user: Mapping[str, str]
+) -> Rank:
+    placement = placements[rank]
+    env = environment.pe_identity(rank, rank, len(placements), len(placements), placement)
+    # NVSHMEM's own choice of NICs is a collective step, so it is replaced for all PEs or for none.
+    if all(each.nic for each in placements):
+        defaults = environment.nic_defaults([placement.nic], options.nvshmem, user, pin=True)
+        env |= {name: user.get(name, value) for name, value in defaults.items()}
+    return Rank(rank, placement, env)
+
+
+def _process(placements: Sequence[Placement], env: Mapping[str, str], bind: str) -> Process:
+    cpus = sorted({cpu for placement in placements for cpu in placement.cpus})
+    numa = sorted({node for placement in placements for node in placement.numa})
+    return Process(env, cpus if bind != "none" else (), numa if bind == "numa" else ())
