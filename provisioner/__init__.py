@@ -1,1 +1,56 @@
 """Lease the best-connected GPUs of a machine and start NVSHMEM jobs on them."""
+
+from __future__ import annotations
+
+import importlib
+
+TYPE_CHECKING = False  # the keeper imports this package, and must start quickly
+if TYPE_CHECKING:
+    from .api import Session, provision
+    from .topology.errors import (
+        BusyError,
+        CommandNotExecutableError,
+        CommandNotFoundError,
+        InputError,
+        ProvisionError,
+        TimeLimitError,
+        UnavailableError,
+    )
+    from .topology.load import load_topology
+    from .topology.model import Machine
+    from .topology.selection import Selection, select_gpus
+
+__all__ = [
+    "BusyError",
+    "CommandNotExecutableError",
+    "CommandNotFoundError",
+    "InputError",
+    "Machine",
+    "ProvisionError",
+    "Selection",
+    "Session",
+    "TimeLimitError",
+    "UnavailableError",
+    "load_topology",
+    "provision",
+    "select_gpus",
+]
+
+_HOMES = {
+    "Machine": "topology.model",
+    "Selection": "topology.selection",
+    "Session": "api",
+    "load_topology": "topology.load",
+    "provision": "api",
+    "select_gpus": "topology.selection",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'topology.errors')}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -57,7 +57,7 @@ def format_duration(seconds: float) -> str:
     if 0 < seconds < 1:
         return f"{seconds:.1g}s"
     left = max(0, round(seconds))
-    parts = []
+    parts: list[tuple[int, str]] = []
     for unit, length in _SECONDS.items():
         count, left = divmod(left, length)
         if count or parts:

@@ -1,0 +1,192 @@
+"""The Python front door: the same stages as the command line."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import tempfile
+import threading
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from typing import Literal
+
+from .launch.agent.linux import boot_time
+from .launch.container import terminal
+from .leases.claim import PROCESS, STEP
+from .request import Request, parse_launch, parse_request
+from .sessions.control import release
+from .sessions.discover import discover, inside, step_options
+from .sessions.ending import write_end
+from .sessions.lookup import own_live_session
+from .sessions.running import Streams
+from .sessions.start import OpenSession, open_session, start_job
+from .topology.errors import InputError, ProvisionError, TimeLimitError
+
+_Size = int | str  # bytes, or as on the command line
+_Duration = float | str | timedelta  # seconds, or as on the command line
+_Gpus = str | Sequence[int | str]
+_Path = str | os.PathLike[str]
+_Texts = str | Sequence[str]
+
+
+class Session:
+    """Leased GPUs. `provision()` makes it."""
+
+    def __init__(self, opened: OpenSession, nproc: int | str | None) -> None:
+        self._nproc = nproc
+        self._opened = opened
+        self._closed = False
+
+    @property
+    def id(self) -> str:
+        return self._opened.plan.id
+
+    @property
+    def gpus(self) -> tuple[int, ...]:
+        """Indices, in PE order."""
+        return self._opened.plan.gpus
+
+    @property
+    def weakest_link(self) -> str | None:
+        return self._opened.plan.weakest_link
+
+    @property
+    def simulated(self) -> bool:
+        return self._opened.plan.simulated
+
+    @property
+    def env(self) -> dict[str, str]:
+        """The variables of a command that is run once, for work that you start yourself."""
+        return dict(self._opened.plan.env)
+
+    def __repr__(self) -> str:
+        return f"<Session {self.id} gpus={list(self.gpus)}>"
+
+    def run(
+        self,
+        command: Sequence[_Path],
+        *,
+        nproc: int | Literal["gpu"] | None = None,
+        env: Mapping[str, str] | None = None,
+        workdir: _Path | None = None,
+        capture_output: bool = False,
+        check: bool = False,
+    ) -> subprocess.CompletedProcess[str]:
+        """Run the command once, or as `nproc` PEs, and wait until all of it is gone.
+
+        The result, `capture_output` and `check` are those of `subprocess.run` with `text=True`.
+        """
+        if isinstance(command, str | os.PathLike):
+            raise InputError(f"give the command as a list of words, such as [{os.fspath(command)!r}]")
+        words = [os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in command]
+        step = self._open_step(words, nproc, env, workdir)
+        with contextlib.ExitStack() as stack:
+            captured = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(2 * capture_output)]
+            if step.plan.container:
+                stack.enter_context(terminal.restored())
+            outcome = start_job(
+                step, Streams({fd: file.fileno() for fd, file in enumerate(captured, 1)})
+            ).wait()
+            for file in captured:
+                file.seek(0)
+            output = [file.read().decode(errors="replace") for file in captured]
+        if outcome.reason == "timeout":
+            raise TimeLimitError(f"session {self.id} reached its time limit, and {words[:1]} was stopped")
+        result = subprocess.CompletedProcess(words, outcome.code, *output)
+        if check:
+            result.check_returncode()
+        return result
+
+    def _open_step(
+        self, words: list[str], nproc: int | str | None, env: Mapping[str, str] | None, workdir: _Path | None
+    ) -> OpenSession:
+        own, ends = self._opened.situation, self._opened.held.claim.ends
+        if ends is not None and boot_time() >= ends:
+            raise TimeLimitError(f"session {self.id} has reached its time limit")
+        if self._closed:
+            raise InputError(f"session {self.id} has ended; run commands inside its `with` block")
+        if not words and not own.request.launch.container:
+            raise InputError("the command is empty")
+        values = {"nproc": self._nproc if nproc is None else nproc, "env": env, "workdir": workdir}
+        wanted = replace(parse_launch(values, words or None), command=tuple(words))
+        request = Request(launch=step_options(own.request.launch, wanted), time=ends and ends - boot_time())
+        step = open_session(inside(request, own.state, own.machine, self._opened.held.claim), STEP)
+        _warn([each for each in step.plan.warnings if each not in self._opened.plan.warnings], 4)
+        return step
+
+    def _close(self) -> None:
+        """Commands that other threads still run are stopped, unless the GPUs are an enclosing session's."""
+        self._closed = True
+        opened = self._opened
+        opened.held.withdraw()
+        if not opened.situation.enclosing:
+            if leftover := own_live_session(opened.situation.state, self.id):
+                release(opened.situation.state, leftover)
+            with contextlib.suppress(ProvisionError):
+                write_end(opened.folder.path, "finished")
+
+
+def _warn(messages: Sequence[str], level: int) -> None:
+    for message in messages:
+        warnings.warn(message, RuntimeWarning, stacklevel=level)
+
+
+@contextlib.contextmanager
+def provision(
+    *,
+    gpus: int | Literal["all"] | None = None,
+    gpu_ids: _Gpus | None = None,
+    exclude: _Gpus | None = None,
+    gpu_mem: _Size | None = None,
+    total_gpu_mem: _Size | None = None,
+    shared: bool = False,
+    min_link: str = "any",
+    pattern: str = "all-to-all",
+    nvshmem: bool = False,
+    heap: _Size | None = None,
+    nproc: int | Literal["gpu"] | None = None,
+    launcher: str = "auto",
+    bind: str = "cpu",
+    env: Mapping[str, str] | Sequence[str] | None = None,
+    env_file: _Path | Sequence[_Path] | None = None,
+    workdir: _Path | None = None,
+    image: str | None = None,
+    volume: _Texts | None = None,
+    publish: _Texts | None = None,
+    network: str | None = None,
+    entrypoint: str | None = None,
+    user: str | None = None,
+    shm_size: _Size | None = None,
+    ipc: str | None = None,
+    cap_add: _Texts | None = None,
+    device: _Texts | None = None,
+    wait: _Duration | None = None,
+    time: _Duration | None = None,
+    grace: _Duration | None = None,
+    name: str | None = None,
+    topology: _Path | None = None,
+) -> Iterator[Session]:
+    """Lease GPUs for the length of a `with` block. The keywords are the command line's long options."""
+    request = parse_request(dict(locals()))
+    # `nproc` sizes the lease and is the default for `run`; the session's own plan has no PEs.
+    situation = discover(request)
+    without_pes = replace(request, launch=replace(request.launch, nproc=None))
+    opened = open_session(replace(situation, request=without_pes), PROCESS)
+    session = Session(opened, request.launch.nproc)
+    owner = os.getpid()
+    expiry = threading.Timer(request.time or 0, opened.held.withdraw)
+    expiry.daemon = True
+    try:
+        if request.time:
+            expiry.start()
+        _warn(opened.plan.warnings, 4)
+        yield session
+    finally:
+        expiry.cancel()
+        if request.time:
+            expiry.join()
+        if os.getpid() == owner:  # a forked child that leaves the block must not end its parent's lease
+            session._close()

@@ -1,0 +1,46 @@
+"""The command line. Its modules import the stages only inside commands, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from ..topology.errors import ProvisionError
+from .output import tell
+from .root import provision
+
+
+def main() -> NoReturn:
+    _fill_closed_streams()
+    try:
+        code = provision.main(prog_name="provision", standalone_mode=False)
+        sys.stdout.flush()
+    except ProvisionError as error:
+        tell(f"error: {error}")
+        code = error.exit_code
+    except click.ClickException as error:
+        tell(f"error: {error.format_message().rstrip('.')}; see `provision --help`")
+        code = 2
+    except (click.Abort, KeyboardInterrupt):
+        code = 128 + signal.SIGINT
+    except BrokenPipeError:
+        os._exit(128 + signal.SIGPIPE)
+    except OSError as error:
+        tell(f"error: {error}")
+        os._exit(125)  # a plain exit would try to write the failed output again
+    sys.exit(code or 0)
+
+
+def _fill_closed_streams() -> None:
+    """Otherwise a claim could be opened as descriptor 1, and the job's output written into it."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+    sys.stdout = sys.stdout or open(1, "w")  # noqa: SIM115
+    with contextlib.suppress(AttributeError):
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

@@ -1,0 +1,37 @@
+"""Variables as text that a shell or a dotenv reader takes literally, whatever they hold."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+
+from .output import tell
+
+
+def export_lines(variables: Mapping[str, str], stale: Iterable[str], dialect: str) -> Iterator[str]:
+    for name in filter(_is_shell_name, stale) if dialect != "dotenv" else ():
+        yield f"set -e {name};" if dialect == "fish" else f"unset {name};"
+    for name, value in sorted(variables.items()):
+        if dialect == "dotenv":
+            yield f"{name}={_for_dotenv(value)}"
+        elif not _is_shell_name(name):
+            tell(f"warning: a shell cannot hold a variable named {name}; use `provision exec`")
+        elif dialect == "fish":
+            escaped = value.replace("\\", "\\\\").replace("'", "\\'")
+            yield f"set -gx {name} '{escaped}';"
+        else:
+            yield f"export {name}={shlex.quote(value)};"
+
+
+def _is_shell_name(name: str) -> bool:
+    return bool(re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name))
+
+
+def _for_dotenv(value: str) -> str:
+    """Bare where that is safe, since `docker run --env-file` would keep the quotes."""
+    if re.fullmatch(r"[\w@%+=:,./-]*", value):
+        return value
+    if not re.search(r"['\\\r\n]", value):
+        return f"'{value}'"
+    return '"' + re.sub(r'([\\"$`])', r"\\\1", value).replace("\n", "\\n").replace("\r", "\\r") + '"'

@@ -1,0 +1,135 @@
+"""The tables of `provision ls`. Every cell is `Text`, so that nobody's name is read as markup."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from ..topology.selection import name_gpus
+from ..topology.units import counted, format_duration, format_ranges, format_size, printable
+
+_Document = Mapping[str, Any]
+_COLOURS = {"free": "green", "leased": "cyan", "shared": "blue", "used": "yellow", "unhealthy": "bold red"}
+_UNWRAPPED = 400
+
+
+def show(statuses: Iterable[_Document], watch: bool) -> None:
+    console = Console()
+    if not console.is_terminal:
+        console = Console(width=_UNWRAPPED)
+    if watch and console.is_terminal:
+        with Live(console=console, auto_refresh=False) as live:
+            for status in statuses:
+                live.update(_render(status), refresh=True)
+        return
+    for status in statuses:
+        with console.capture() as capture:
+            console.print(_render(status))
+        print("\n".join(line.rstrip() for line in capture.get().splitlines()), flush=True)
+
+
+def _render(status: _Document) -> Group:
+    sessions = {each["id"]: each for each in status["sessions"]}
+    models = ", ".join(dict.fromkeys(gpu["name"] for gpu in status["gpus"] if gpu["name"]))
+    title = (
+        status["source"] + (" (simulated)" if status["simulated"] else "") + (f": {models}" if models else "")
+    )
+    parts: list[RenderableType] = [
+        Text(printable(title), "bold"),
+        _table(
+            ["GPU", "STATE", "MEMORY", "LOAD", "WHO"], [_gpu_row(gpu, sessions) for gpu in status["gpus"]]
+        ),
+    ]
+    if sessions:
+        heads = ["SESSION", "NAME", "USER", "GPUS", "STATE", "AGE", "LEFT", "PROGRAM"]
+        parts += ["", _table(heads, map(_session_row, status["sessions"]))]
+    if status["queue"]:
+        heads = ["QUEUE", "SESSION", "NAME", "USER", "WANTS", "STATE", "WAITED", "PROGRAM"]
+        parts += [
+            "",
+            _table(heads, (_queue_row(place, each) for place, each in enumerate(status["queue"], 1))),
+        ]
+    for each in status["sessions"]:
+        if each.get("strays"):
+            warning = (
+                f"session {each['id']} of {each['user']} uses {name_gpus(each['strays'])}, outside its lease"
+            )
+            parts.append(Text(warning, "bold yellow"))
+    if status["elsewhere"]:
+        parts.append(
+            Text(f"and {counted(status['elsewhere'], 'session')} on other machines; see --topology", "dim")
+        )
+    return Group(*parts)
+
+
+def _table(heads: Sequence[str], rows: Iterable[Sequence[str | None]]) -> Table:
+    table = Table(box=None, pad_edge=False, padding=(0, 1))
+    for head in heads:
+        table.add_column(head, overflow="fold", no_wrap=head in ("GPU", "SESSION", "STATE", "MEMORY"))
+    for row in rows:
+        styles = [
+            _COLOURS.get(cell or "", "") if head == "STATE" else ""
+            for head, cell in zip(heads, row, strict=True)
+        ]
+        table.add_row(*(Text(printable(cell or "-"), style) for cell, style in zip(row, styles, strict=True)))
+    return table
+
+
+def _gpu_row(gpu: _Document, sessions: Mapping[str, _Document]) -> list[str | None]:
+    memory = gpu["memory"] and format_size(gpu["memory"])
+    if memory and gpu["memory_used"] is not None:
+        memory = f"{gpu['memory_used'] / 2**30:.1f} / {memory}"
+    who = [
+        f"{sessions[each]['user']} ({sessions[each]['name'] or each})"
+        for each in gpu["sessions"]
+        if each in sessions
+    ]
+    if gpu["state"] == "shared":
+        who.append(f"{format_size(gpu['memory_booked'])} booked")
+    if gpu["state"] == "used":
+        users = [
+            f"{each['user'] or '?'} ({each['program'] or '?'}, pid {each['pid']})"
+            for each in gpu["processes"]
+        ]
+        who = ["outside any session" + (f": {', '.join(users)}" if users else "")]
+    load = None if gpu["utilization"] is None else f"{gpu['utilization']}%"
+    return [str(gpu["index"]), gpu["state"], memory, load, ", ".join(filter(None, [gpu["fault"], *who]))]
+
+
+def _session_row(session: _Document) -> list[str | None]:
+    code = session.get("exit_code")
+    return [
+        session["id"],
+        session["name"],
+        session["user"],
+        format_ranges(session["gpus"]),
+        session["state"] + ("" if code is None else f" ({code})"),
+        _since(session["created"]),
+        session["expires"] and format_duration(session["expires"] - time.time()),
+        session["program"],
+    ]
+
+
+def _queue_row(place: int, waiter: _Document) -> list[str | None]:
+    wants = waiter["count"] and counted(waiter["count"], "GPU")
+    waited = _since(waiter["created"])
+    return [
+        str(place),
+        waiter["id"],
+        waiter["name"],
+        waiter["user"],
+        wants,
+        waiter["state"],
+        waited,
+        waiter["program"],
+    ]
+
+
+def _since(moment: float | None) -> str | None:
+    return format_duration(round(time.time() - moment)) if moment else None

@@ -1,0 +1,103 @@
+"""A plan or a session, in words."""
+
+from __future__ import annotations
+
+import shlex
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from ..launch.plan import Plan
+from ..topology.model import Machine
+from ..topology.selection import name_gpus
+from ..topology.units import format_duration, format_ranges, format_size, printable
+from .output import columns
+
+
+def headline(plan: Plan, machine: Machine) -> str:
+    link = f", weakest link {plan.weakest_link}" if plan.weakest_link else ""
+    where = f" of {machine.source} (simulated)" if plan.simulated else ""
+    return f"{name_gpus(plan.gpus)}{where}{link}"
+
+
+def placement_lines(plan: Mapping[str, Any]) -> list[str]:
+    """From a plan's document."""
+    if not plan["ranks"]:
+        return [f"cores {format_ranges(plan['cpus']) or 'unknown'}; NICs {', '.join(plan['nics']) or 'none'}"]
+    return columns(
+        [
+            (
+                f"PE {rank['rank']}",
+                f"GPU {rank['gpu']}",
+                f"cores {format_ranges(rank['cpus']) or 'any'}",
+                f"NIC {rank['nic'] or 'none'}",
+            )
+            for rank in plan["ranks"]
+        ]
+    )
+
+
+def summary_lines(plan: Plan) -> list[str]:
+    lines = placement_lines(plan.to_document())
+    if plan.library:
+        lines.append(plan.library)
+    if plan.job.nvshmem and plan.job.command and not plan.ranks and len(plan.gpus) > 1:
+        lines.append(f"the command runs once, as one process; add -n {len(plan.gpus)} to start a PE per GPU")
+    return lines
+
+
+def dry_run_lines(plan: Plan, machine: Machine, explanation: list[str]) -> list[str]:
+    lines = [headline(plan, machine), *_indented(explanation), "", *summary_lines(plan), "", "Environment:"]
+    lines += _indented([f"{name}={shlex.quote(value)}" for name, value in sorted(plan.env.items())])
+    if plan.ranks:
+        first = plan.ranks[0]
+        lines.append(f"PE {first.rank} also gets:")
+        lines += _indented([f"{name}={shlex.quote(value)}" for name, value in sorted(first.env.items())])
+    if plan.container:
+        lines += ["", f"Container: {plan.container.options.image} (--json shows its create request)"]
+    return [printable(line) for line in lines]
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def session_lines(session: Mapping[str, Any]) -> list[str]:
+    """From a session's document."""
+    gpus = name_gpus(session["gpus"]) if session["gpus"] else ", ".join(session["uuids"])
+    rows = {
+        "session": session["id"],
+        "name": session.get("name"),
+        "user": session["user"],
+        "state": session["state"],
+        "exit code": session["exit_code"],
+        "GPUs": gpus.removeprefix("GPUs ").removeprefix("GPU ")
+        + (" (simulated)" if session.get("simulated") else ""),
+        "weakest link": session.get("weakest_link"),
+        "share": session["shared"] and f"{format_size(session['shared'])} of each GPU",
+        "started": _clock(session["created"]),
+        "ended": _clock(session.get("ended")),
+        "time left": session["expires"] and format_duration(session["expires"] - time.time()),
+        "command": shlex.join(session.get("command", ())) or session["program"],
+        "image": (session.get("container") or {}).get("Image"),
+        "container": session.get("container_name"),
+        "log": session.get("log"),
+    }
+    lines = columns([(label, str(value)) for label, value in rows.items() if value not in (None, "")])
+    return [printable(line) for line in (*lines, *(placement_lines(session) if "ranks" in session else ()))]
+
+
+def usage_lines(session: Mapping[str, Any]) -> list[str]:
+    word = shlex.quote(session["name"] or session["id"])
+    rows = [
+        (f"provision exec {word} -- COMMAND", "run once"),
+        (f"provision exec {word} -n gpu -- COMMAND", "run a PE per GPU"),
+        (f'eval "$(provision env {word})"', "use the GPUs in this shell"),
+        (f"provision extend {word} 2h", "keep them longer"),
+        (f"provision release {word}", "give them back"),
+    ]
+    return _indented(columns([(command, f"# {purpose}") for command, purpose in rows]))
+
+
+def _clock(moment: float | None) -> str | None:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(min(moment, 1e11))) if moment else None

@@ -1,0 +1,83 @@
+"""`provision` itself: it runs a command, holds GPUs, or passes on to a subcommand."""
+
+from __future__ import annotations
+
+import difflib
+from typing import Any
+
+import click
+
+from ..topology.errors import InputError
+from . import options, session_commands
+from .ls import ls
+from .topo import topo
+
+_COMMAND = "provision.command"
+_INHERITED_BY_SUBCOMMANDS = ("topology", "as_json", "quiet")
+
+
+class _Root(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Whatever follows the options is the job's command, unless it names a subcommand and no -- came first."""
+        ctx.meta["provision.bare"] = not args
+        _, rest, _ = self.make_parser(ctx).parse_args(list(args))
+        own = args[: len(args) - len(rest)]
+        if own[-1:] == ["--"] or (rest and rest[0] not in self.commands and own):
+            ctx.meta[_COMMAND] = rest
+            return super().parse_args(ctx, own)
+        if rest and rest[0] not in self.commands and not ctx.resilient_parsing:
+            close = difflib.get_close_matches(rest[0], self.commands, n=1)
+            hint = f"did you mean {close[0]}?" if close else "to run it on a GPU, put -- before it"
+            raise InputError(f"{rest[0]!r} is not a provision command; {hint}")
+        return super().parse_args(ctx, args)
+
+
+@click.group(
+    cls=_Root,
+    invoke_without_command=True,
+    subcommand_metavar="[-- COMMAND...]",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@options.gpu_options
+@click.option("--nvshmem", is_flag=True, help="Prepare NVSHMEM: its library, bootstrap, NICs and P2P.")
+@options.process_options
+@options.launch_options
+@click.option("-d", "--detach", is_flag=True, help="Run in the background and print the session's id.")
+@options.container_options
+@options.topology_option
+@click.option("--dry-run", is_flag=True, help="Plan and explain, without leasing or starting anything.")
+@options.json_option
+@options.quiet_option
+@click.version_option(package_name="nvshmem-provisioner", message="%(prog)s %(version)s")
+@click.pass_context
+def provision(context: click.Context, /, **values: Any) -> int:
+    """Lease the best-connected free GPUs and run COMMAND on them. With no COMMAND, hold them as a session.
+
+    \b
+      provision --gpus 4 --nvshmem -n 4 -- ./app          four PEs, no MPI needed
+      provision --gpus 4 --nvshmem -n 4 --image IMG -- ./app
+      mpirun -np 8 provision --nvshmem -- ./app           also under srun
+      provision --gpus 2 --name work                      hold two GPUs for 8 hours
+
+    \b
+    Exit code: the job's own; 2 bad usage; 75 the GPUs are busy; 124 time limit;
+    125 this machine cannot provide it; 126, 127 as in a shell.
+    """
+    if context.invoked_subcommand:
+        for name, value in values.items():
+            if value and name not in _INHERITED_BY_SUBCOMMANDS:
+                flag, word = "--" + name.replace("_", "-"), context.invoked_subcommand
+                raise InputError(
+                    f"{flag} stands before `{word}`; put it after, or to run a program write: -- {word}"
+                )
+        return 0
+    if context.meta["provision.bare"]:
+        click.echo(context.get_help())
+        return 0
+    from .run import run
+
+    return run(values, context.meta.get(_COMMAND))
+
+
+for _command in (ls, topo, *session_commands.COMMANDS):
+    provision.add_command(_command)

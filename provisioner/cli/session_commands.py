@@ -1,0 +1,211 @@
+"""The commands that act on one session."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..topology.errors import InputError, ProvisionError
+from . import options
+from .output import print_json, tell
+
+if TYPE_CHECKING:
+    from ..leases.folder import StateFolder
+    from ..sessions.lookup import SessionView
+
+_FOLLOW_EVERY = 0.1
+
+
+def _complete_session(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+    from ..leases.folder import StateFolder
+    from ..sessions.lookup import live_sessions
+
+    try:
+        ours = [each for each in live_sessions(StateFolder().scan()) if each.is_ours]
+    except ProvisionError:
+        return []
+    return [word for each in ours for word in (each.name, each.id) if word and word.startswith(start)]
+
+
+_session_argument = click.argument("word", metavar="ID", shell_complete=_complete_session)
+
+
+def _find(word: str) -> tuple[StateFolder, SessionView]:
+    from ..leases.folder import StateFolder
+    from ..sessions.lookup import find_session
+
+    state = StateFolder()
+    return state, find_session(state, word)
+
+
+@click.command()
+@_session_argument
+@options.topology_option
+@options.json_option
+def show(word: str, topology: str | None, as_json: bool) -> None:
+    """Show a session, and its exit code once it has ended."""
+    from ..sessions.status import session_status
+    from ..topology.load import load_topology
+    from .report import session_lines
+
+    _, session = _find(word)
+    document = session_status(session)
+    if session.uuids and not document["gpus"]:  # with no record to read, only the machine can number them
+        try:
+            document = session_status(session, load_topology(topology))
+        except ProvisionError:
+            if topology:
+                raise
+    if as_json:
+        print_json(document)
+    else:
+        print("\n".join(session_lines(document)))
+
+
+@click.command()
+@_session_argument
+@click.option(
+    "--format",
+    "--shell",
+    "dialect",
+    type=click.Choice(["sh", "bash", "zsh", "fish", "dotenv"]),
+    default="sh",
+    help="Default sh.",
+)
+@options.topology_option
+@options.json_option
+def env(word: str, dialect: str, topology: str | None, as_json: bool) -> None:
+    """Print a session's variables, for: eval "$(provision env ID)"."""
+    from ..launch.options import LaunchOptions
+    from ..sessions.discover import discover_for_exec
+    from ..sessions.start import plan_of_session
+    from .exports import export_lines
+
+    state, session = _find(word)
+    plan = plan_of_session(discover_for_exec(state, session, LaunchOptions()))
+    if as_json:
+        print_json({"format": 1, "id": plan.id, "env": dict(plan.env)})
+        return
+    stale = [name for name in plan.job.unset if name not in plan.env]
+    sys.stdout.buffer.write(
+        os.fsencode("".join(f"{line}\n" for line in export_lines(plan.env, stale, dialect)))
+    )
+
+
+class _Exec(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Options may follow the id, but those after the command's first word are the command's."""
+        ctx.allow_interspersed_args = False
+        _, rest, _ = self.make_parser(ctx).parse_args(list(args))
+        before = args[: len(args) - len(rest)]
+        if rest and before[-1:] != ["--"]:
+            _, command, _ = self.make_parser(ctx).parse_args(rest[1:])
+            after = rest[1 : len(rest) - len(command)]
+            args = [*before, *(after[:-1] if after[-1:] == ["--"] else after), "--", rest[0], *command]
+        return super().parse_args(ctx, args)
+
+
+@click.command("exec", cls=_Exec)
+@_session_argument
+@click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
+@options.process_options
+@click.option("-d", "--detach", is_flag=True, help="Run in the background, with output to the session's log.")
+@options.topology_option
+@options.quiet_option
+def exec_(word: str, command: tuple[str, ...], detach: bool, quiet: bool, **values: Any) -> int:
+    """Run a command in a session, with its GPUs and settings."""
+    from ..request import parse_launch
+    from ..sessions.discover import discover_for_exec
+    from .run import Style, run_attached, run_detached
+
+    wanted = parse_launch(values, command)
+    state, session = _find(word)
+    return (run_detached if detach else run_attached)(discover_for_exec(state, session, wanted), Style(quiet))
+
+
+@click.command()
+@_session_argument
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the session ends.")
+@options.topology_option
+def logs(word: str, follow: bool, topology: str | None) -> None:
+    """Print the output of a job that was started with --detach."""
+    import shutil
+
+    from ..sessions.lookup import own_live_session
+
+    state, session = _find(word)
+    session.record("read its log")
+    if not session.folder or not session.folder.log.exists():
+        raise InputError(f"session {session.id} has no log; only commands started with --detach have one")
+    with session.folder.log.open("rb") as log:
+        while True:
+            now = own_live_session(state, session.id) if follow else None
+            shutil.copyfileobj(log, sys.stdout.buffer)
+            sys.stdout.buffer.flush()
+            if now is None or now.state == "held":
+                return
+            time.sleep(_FOLLOW_EVERY)
+
+
+@click.command()
+@_session_argument
+@click.argument("duration")
+@options.topology_option
+@options.quiet_option
+def extend(word: str, duration: str, topology: str | None, quiet: bool) -> None:
+    """Add DURATION, such as 2h, to a session's time limit."""
+    from ..launch.agent.linux import boot_time
+    from ..sessions import control
+    from ..topology.units import format_duration, parse_duration
+
+    seconds = parse_duration(duration)
+    state, session = _find(word)
+    ends = control.extend(state, session, seconds)
+    if not quiet:
+        tell(f"session {session.id} now ends in {format_duration(ends - boot_time())}")
+
+
+@click.command()
+@click.argument("words", metavar="ID...", nargs=-1, required=True, shell_complete=_complete_session)
+@click.option(
+    "--force", is_flag=True, help="Free the GPUs of a container or kernel that you know to be gone."
+)
+@options.topology_option
+@options.quiet_option
+def release(words: tuple[str, ...], force: bool, topology: str | None, quiet: bool) -> int:
+    """Stop what runs in these sessions and free their GPUs."""
+    from ..sessions import control
+
+    code = 0
+    for word in words:
+        try:
+            state, session = _find(word)
+            if session.claims:
+                control.release(state, session, force)
+            if not quiet:
+                tell(
+                    f"released {session.id}" if session.claims else f"session {session.id} had ended already"
+                )
+        except ProvisionError as error:
+            tell(f"error: {error}")
+            code = code or error.exit_code
+    return code
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print shell completion, for: eval "$(provision completion bash)"."""
+    from click.shell_completion import get_completion_class
+
+    kind = get_completion_class(shell)
+    assert kind
+    print(kind(context.find_root().command, {}, "provision", "_PROVISION_COMPLETE").source())
+
+
+COMMANDS = (show, env, exec_, logs, extend, release, completion)

@@ -1,0 +1,69 @@
+"""Take a lease with no mutex: scan, choose, publish, scan again, and back off on any conflict."""
+
+from __future__ import annotations
+
+import random
+import socket
+import time
+from collections.abc import Callable, Collection
+from typing import TypeVar
+
+from ..topology.errors import BusyError, InputError, UnavailableError
+from ..topology.model import Machine
+from .claim import HOLD, Claim
+from .folder import Held, State, StateFolder
+from .ledger import conflicts
+
+_Choice = TypeVar("_Choice")
+# Below the kernel's ephemeral range, and below torch's defaults of 29400 and 29500.
+_PORTS = range(20000, 29400)
+_ATTEMPTS = 200
+_random = random.SystemRandom()  # forked or seeded callers must not back off in step
+
+
+def acquire(
+    folder: StateFolder, machine: Machine, propose: Callable[[State], tuple[Claim, _Choice]]
+) -> tuple[Held, _Choice]:
+    """`propose` gives a claim that fits the state, with whatever the caller wants back, or raises."""
+    for attempt in range(_ATTEMPTS):
+        claim, choice = propose(folder.scan())
+        held = folder.publish(claim)
+        try:
+            # Of two racers, at least the later one sees the other here. The earlier one may already have
+            # gone ahead, which is why a tie can never be broken by id.
+            if not conflicts(held.claim, folder.scan().claims, machine):
+                return held, choice
+        except BaseException:
+            held.withdraw()
+            raise
+        held.withdraw()
+        time.sleep(_random.uniform(0, min(0.004 * 2**attempt, 0.1)))
+    raise BusyError(
+        f"other requests took the chosen GPUs {_ATTEMPTS} times in a row; try again, or use --wait"
+    )
+
+
+def prolong(folder: StateFolder, claim: Claim) -> None:
+    """Add a claim with a deadline to a session, provided that the session was held without a break."""
+    held = folder.publish(claim)
+    try:
+        # An earlier claim that is live now was live when ours appeared, so nobody can have come between.
+        earlier = [each for each in folder.scan().claims if each.owner == claim.owner and each.kind == HOLD]
+        if all(each.file == held.claim.file for each in earlier):
+            raise InputError(f"session {claim.session} has just ended; start a new one")
+    except BaseException:
+        held.withdraw()
+        raise
+    held.let_go()
+
+
+def free_port(taken: Collection[int]) -> int:
+    for port in _random.sample(_PORTS, 50):
+        with socket.socket() as probe:
+            try:
+                probe.bind(("", port))
+            except OSError:
+                continue
+        if port not in taken:
+            return port
+    raise UnavailableError(f"found no free TCP port from {_PORTS[0]} to {_PORTS[-1]} for the job")

@@ -1,0 +1,101 @@
+"""The claim: a small file that never changes, and that every release must honour.
+
+Keys never change meaning, unknown keys are ignored, and no claim is skipped for its format number.
+Anybody can write one, so nothing in it is trusted; its owner is the owner of the file.
+"""
+
+from __future__ import annotations
+
+import builtins
+import json
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from ..topology.units import printable
+
+UNTIL_REBOOT = 1e15  # a deadline that never comes
+SESSION_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+
+# What a claim is for. Its kind has no bearing on whether it counts.
+JOB = "job"  # a command with a session of its own; locked by its keeper
+HOLD = "hold"  # a held session; has a deadline
+PROCESS = "process"  # a `with provision(...)` block; locked by that process
+STEP = "step"  # a command inside one of the above; locked by its keeper
+CONTAINER = "container"  # a container that cannot hold a lock; lasts until it is withdrawn
+KERNEL = "kernel"  # a Backend.AI kernel; lasts until the agent withdraws it
+TICKET = "ticket"  # a place in the queue; its GPUs are those that the waiter could use
+
+
+@dataclass(frozen=True)
+class Claim:
+    session: str
+    kind: str
+    gpus: tuple[str, ...]  # UUIDs
+    bytes: int | None = None  # of each GPU, if it is shared
+    port: int | None = None
+    boot_id: str | None = None
+    deadline: float | None = None  # seconds since that boot; until then it needs no lock
+    ends: float | None = None  # a job's time limit, in seconds since boot; only for showing
+    queued: float | None = None  # tickets: seconds since boot
+    count: int | None = None  # tickets: how many GPUs
+    created: float | None = None  # seconds since 1970
+    name: str | None = None
+    program: str | None = None
+    # Of the file, not in it:
+    file: str = ""
+    uid: int = -1
+
+    @property
+    def owner(self) -> tuple[int, str]:
+        """A session is its id and its user together, so that nobody can pose as part of another's."""
+        return self.uid, self.session
+
+    def encode(self) -> builtins.bytes:
+        content = {
+            key: value
+            for key, value in vars(self).items()
+            if value is not None and key not in ("file", "uid")
+        }
+        return json.dumps({"format": 1, **content}).encode()
+
+
+def decode(data: bytes, file: str, uid: int) -> Claim | None:
+    """None for a file that names no GPUs. A damaged detail costs only that detail."""
+    try:
+        content = json.loads(data)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(content, dict) or not isinstance(content.get("gpus"), list):
+        return None
+    session = content.get("session")
+    return Claim(
+        session=session if isinstance(session, str) and SESSION_ID.fullmatch(session) else "unknown",
+        kind=_text(content.get("kind")) or JOB,
+        gpus=tuple(dict.fromkeys(filter(None, map(_text, content["gpus"])))),
+        bytes=_whole(content.get("bytes")),
+        port=_whole(content.get("port")),
+        boot_id=_text(content.get("boot_id")),
+        deadline=_number(content.get("deadline")),
+        ends=_number(content.get("ends")),
+        queued=_number(content.get("queued")),
+        count=_whole(content.get("count")),
+        created=_number(content.get("created")),
+        name=_text(content.get("name")),
+        program=_text(content.get("program")),
+        file=file,
+        uid=uid,
+    )
+
+
+def _text(value: Any) -> str | None:
+    return printable(value[:100]) if isinstance(value, str) else None
+
+
+def _number(value: Any) -> float | None:
+    return min(value, UNTIL_REBOOT) if type(value) in (int, float) and 0 <= value < math.inf else None
+
+
+def _whole(value: Any) -> int | None:
+    return int(_number(value) or 0) or None

@@ -1,0 +1,204 @@
+"""The shared state folder. A claim in it is live while it is locked, or until its deadline."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import stat
+import struct
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+
+from ..launch.agent.linux import boot_time
+from ..topology.errors import UnavailableError
+from .claim import TICKET, Claim, decode
+
+DEFAULT_PATH = "/var/tmp/provision"
+LARGEST_CLAIM = 64 << 10
+TICKET_LIFE = 3.0  # seconds without a touch, after which its waiter counts as stopped
+_FLOCK = struct.Struct("hhqqi4x")
+# Not a claim, or no longer one: gone, a link, a socket, made unreadable, or held open by its owner's lease.
+_NOT_A_CLAIM = (errno.ENOENT, errno.ELOOP, errno.ENXIO, errno.EACCES, errno.EPERM, errno.EWOULDBLOCK)
+_DRAFT_LIFE = 3600
+_MOST_LOOKS = 8
+
+
+@cache
+def boot_id() -> str:
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+
+
+@dataclass(frozen=True)
+class State:
+    claims: tuple[Claim, ...] = ()
+    tickets: tuple[Claim, ...] = ()  # in the order of the queue
+    stalled: tuple[Claim, ...] = ()  # tickets of stopped waiters, who block nobody
+
+
+class Held:
+    """A published claim, and our descriptor of its lock."""
+
+    def __init__(self, folder: StateFolder, claim: Claim, fd: int) -> None:
+        self.folder, self.claim, self.fd = folder, claim, fd
+
+    def let_go(self) -> None:
+        """The claim lives on while another process has the descriptor, or until its deadline."""
+        if self.fd >= 0:
+            os.close(self.fd)
+            self.fd = -1
+            with contextlib.suppress(UnavailableError):
+                self.folder.read(self.claim.file)  # clears it away if we were the last
+
+    def withdraw(self) -> None:
+        with contextlib.suppress(UnavailableError):
+            self.folder.withdraw(self.claim)
+        self.let_go()
+
+
+class StateFolder:
+    def __init__(self, path: str | None = None) -> None:
+        self.path = os.path.abspath(path or os.environ.get("PROVISION_STATE_DIR") or DEFAULT_PATH)
+
+    def scan(self) -> State:
+        """The live claims and tickets. Our own dead ones are deleted on the way."""
+        with self._errors("read"):
+            try:
+                with self._opened() as folder:
+                    found = self._read_all(folder)
+            except FileNotFoundError:
+                return State()
+        live = sorted(found, key=lambda each: (each[0].queued or 0, each[0].created or 0, each[0].file))
+        return State(
+            claims=tuple(claim for claim, _ in live if claim.file.endswith(".claim")),
+            tickets=tuple(claim for claim, fresh in live if claim.file.endswith(".ticket") and fresh),
+            stalled=tuple(claim for claim, fresh in live if claim.file.endswith(".ticket") and not fresh),
+        )
+
+    def read(self, file: str) -> Claim | None:
+        with self._errors("read"), self._opened() as folder:
+            found = self._read(folder, file)
+        return found[0] if found else None
+
+    def publish(self, claim: Claim) -> Held:
+        """Nobody sees the file before it is whole and locked."""
+        file = f"{claim.session}.{os.urandom(6).hex()}.{'ticket' if claim.kind == TICKET else 'claim'}"
+        claim = replace(
+            claim, file=file, uid=os.geteuid(), boot_id=boot_id(), created=claim.created or time.time()
+        )
+        with self._errors("write to"):
+            self._create()
+            with self._opened() as folder:
+                fd = os.open(file + ".draft", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+                try:
+                    fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
+                    with open(fd, "wb", closefd=False) as stream:
+                        stream.write(claim.encode())
+                    os.fchmod(fd, 0o1444)  # systemd-tmpfiles spares sticky files
+                    os.rename(file + ".draft", file, src_dir_fd=folder, dst_dir_fd=folder)
+                except BaseException:
+                    os.close(fd)
+                    _unlink(folder, file + ".draft")
+                    raise
+        return Held(self, claim, fd)
+
+    def withdraw(self, claim: Claim) -> None:
+        with self._errors("write to"), contextlib.suppress(FileNotFoundError), self._opened() as folder:
+            os.unlink(claim.file, dir_fd=folder)
+
+    def _create(self) -> None:
+        if not os.path.lexists(self.path):
+            os.makedirs(os.path.dirname(self.path), exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(self.path, 0o1777)
+                os.chmod(self.path, 0o1777)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[int]:
+        entry = os.lstat(self.path)
+        is_link = stat.S_ISLNK(entry.st_mode)
+        if is_link and entry.st_uid not in (0, os.geteuid()):
+            raise UnavailableError(
+                f"the state folder {self.path} is a link made by uid {entry.st_uid}; have root replace it with a folder"
+            )
+        fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY | (0 if is_link else os.O_NOFOLLOW))
+        try:
+            yield fd
+        finally:
+            os.close(fd)
+
+    def _read_all(self, folder: int) -> list[tuple[Claim, bool]]:
+        """A session may pass from one claim to the next while we read, so a dead claim means another look."""
+        found: dict[str, tuple[Claim, bool] | None] = {}
+        for _ in range(_MOST_LOOKS):
+            new = {name: self._read(folder, name) for name in os.listdir(folder) if name not in found}
+            found |= new
+            if all(entry for name, entry in new.items() if name.endswith(".claim")):
+                break
+        return list(filter(None, found.values()))
+
+    def _read(self, folder: int, name: str) -> tuple[Claim, bool] | None:
+        """A live claim, and whether it was touched lately."""
+        if not name.endswith((".claim", ".ticket", ".claim.draft", ".ticket.draft")):
+            return None
+        try:
+            # Merely opening a device can have effects.
+            if not stat.S_ISREG(os.stat(name, dir_fd=folder, follow_symlinks=False).st_mode):
+                return None
+            fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=folder)
+        except OSError as error:
+            if error.errno in _NOT_A_CLAIM:
+                return None
+            raise
+        try:
+            info = os.fstat(fd)
+            if not stat.S_ISREG(info.st_mode) or info.st_size > LARGEST_CLAIM:
+                return None
+            claim = decode(os.read(fd, LARGEST_CLAIM), name, info.st_uid)
+            locked = _is_locked(fd)
+        finally:
+            os.close(fd)
+        age = abs(time.time() - info.st_mtime)
+        if name.endswith(".draft"):
+            dead = not locked and age > _DRAFT_LIFE
+        elif claim and (locked or _before_deadline(claim)):
+            return claim, age < TICKET_LIFE
+        else:
+            dead = not locked
+        # A claim is never locked again, so a dead one stays dead.
+        if dead and os.geteuid() in (0, info.st_uid):
+            _unlink(folder, name)
+        return None
+
+    @contextlib.contextmanager
+    def _errors(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            advice = f"have root run: install -d -m 1777 {self.path}"
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                advice = "free some space there; leases already made are kept"
+            elif error.errno == errno.EROFS:
+                advice = "make it writable, or point everyone's PROVISION_STATE_DIR elsewhere"
+            raise UnavailableError(
+                f"cannot {action} the state folder {self.path}: {error.strerror}; {advice}"
+            ) from None
+
+
+def _is_locked(fd: int) -> bool:
+    """Only a write lock counts, and no reader can take one."""
+    answer = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, 0, 0, 0))
+    return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+
+
+def _before_deadline(claim: Claim) -> bool:
+    return claim.deadline is not None and claim.boot_id == boot_id() and boot_time() < claim.deadline
+
+
+def _unlink(folder: int, name: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(name, dir_fd=folder)

@@ -1,0 +1,40 @@
+"""Say who has a GPU, in words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ..launch.context import user_name
+from ..topology.model import Machine
+from ..topology.units import format_ranges, format_size
+from .claim import Claim
+from .folder import StateFolder
+from .ledger import Ledger
+
+
+def describe(claim: Claim) -> str:
+    share = f", {format_size(claim.bytes)}" if claim.bytes else ""
+    return f"{user_name(claim.uid)} ({claim.name or claim.session}{share})"
+
+
+def holders_by_gpu(machine: Machine, claims: Iterable[Claim] | None = None) -> dict[int, str]:
+    ledger = Ledger(StateFolder().scan().claims if claims is None else claims)
+    return {
+        gpu.index: ", ".join(map(describe, ledger.holders(gpu)))
+        for gpu in machine.gpus
+        if ledger.holders(gpu)
+    }
+
+
+def who_has_the_rest(machine: Machine, pool: Iterable[int], claims: Iterable[Claim]) -> list[str]:
+    holders = holders_by_gpu(machine, claims)
+    groups: dict[str, list[int]] = {}
+    for gpu in map(machine.gpu, pool):
+        if gpu.index in holders:
+            groups.setdefault(f"held by {holders[gpu.index]}", []).append(gpu.index)
+        elif gpu.in_use:
+            pids = ", ".join(str(process.pid) for process in gpu.processes[:4])
+            groups.setdefault("in use outside any session" + (f" (pid {pids})" if pids else ""), []).append(
+                gpu.index
+            )
+    return [f"GPU {format_ranges(indices)}: {reason}" for reason, indices in groups.items()]

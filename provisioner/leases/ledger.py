@@ -1,0 +1,55 @@
+"""What a set of live claims means for each GPU. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ..topology.model import Gpu, Machine
+from .claim import JOB, STEP, Claim
+
+
+class Ledger:
+    def __init__(self, claims: Iterable[Claim]) -> None:
+        self._by_gpu: dict[str, dict[tuple[int, str], Claim]] = {}
+        for claim in claims:
+            for uuid in claim.gpus:
+                sessions = self._by_gpu.setdefault(uuid, {})
+                # A session's claims overlap, so the one that takes most stands for them all.
+                earlier = sessions.setdefault(claim.owner, claim)
+                if earlier.bytes and (claim.bytes is None or claim.bytes > earlier.bytes):
+                    sessions[claim.owner] = claim
+
+    def holders(self, gpu: Gpu) -> list[Claim]:
+        """One claim for each session that has the GPU."""
+        return list(self._by_gpu.get(gpu.uuid, {}).values())
+
+    def is_exclusive(self, gpu: Gpu) -> bool:
+        return any(claim.bytes is None for claim in self.holders(gpu))
+
+    def booked(self, gpu: Gpu) -> int:
+        return sum(claim.bytes or 0 for claim in self.holders(gpu))
+
+    def has_room(self, gpu: Gpu, share: int | None) -> bool:
+        """For `share` bytes of the GPU, or with None for all of it."""
+        if share is None:
+            return not self.holders(gpu)
+        return not self.is_exclusive(gpu) and self.booked(gpu) + share <= (gpu.memory or 0)
+
+
+def conflicts(claim: Claim, claims: Iterable[Claim], machine: Machine) -> bool:
+    """Whether a claim that was just published must be withdrawn."""
+    rivals = [other for other in claims if other.file != claim.file]
+    others = [other for other in rivals if other.owner != claim.owner]
+    ledger = Ledger(others)
+    if not all(ledger.has_room(gpu, claim.bytes) for gpu in machine.gpus if gpu.uuid in claim.gpus):
+        return True
+    if claim.name and any((other.uid, other.name) == (claim.uid, claim.name) for other in others):
+        return True
+    return claim.port in taken_ports(claim.owner, rivals)
+
+
+def taken_ports(owner: tuple[int, str], claims: Iterable[Claim]) -> set[int]:
+    """A session's own port is free for one command at a time."""
+    return {
+        claim.port for claim in claims if claim.port and (claim.owner != owner or claim.kind in (JOB, STEP))
+    }

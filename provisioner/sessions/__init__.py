@@ -1,0 +1,1 @@
+"""Sessions: opening them, their private records, their keepers, and ending them."""

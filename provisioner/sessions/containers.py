@@ -1,0 +1,82 @@
+"""A note of each container that may exist, so that none is left behind whatever dies."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..launch.container.task import REMOVED
+from ..leases.claim import CONTAINER, Claim
+from ..leases.folder import StateFolder
+from ..topology.errors import ProvisionError
+from .private import read_document, write_document, writing
+
+_NOTE = "note.json"
+
+
+@dataclass(frozen=True)
+class ContainerNote:
+    folder: Path  # what the container mounts; named as the container is
+    session: str
+    engine: str
+    claim_file: str | None  # of a claim that lasts until it is withdrawn here
+
+    def write(self) -> None:
+        with writing(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+        write_document(
+            self.folder / _NOTE, {"session": self.session, "engine": self.engine, "claim": self.claim_file}
+        )
+
+    @classmethod
+    def read(cls, folder: Path) -> ContainerNote | None:
+        note = read_document(folder / _NOTE) or {}
+        if not isinstance(note.get("session"), str) or not isinstance(note.get("engine"), str):
+            return None
+        return cls(folder, note["session"], note["engine"], note.get("claim"))
+
+    def clear(self, state: StateFolder, uid: int, only_if_ended: bool = False) -> None:
+        """Remove the container, and only then the claim that stands for it."""
+        if not (self.folder / REMOVED).exists():
+            from ..launch.container.engine import remove, run_blocking
+
+            if not run_blocking(remove(self.engine, self.folder.name, self.session, only_if_ended)):
+                return
+        for claim in state.scan().claims if self.claim_file else ():
+            if claim.file == self.claim_file and claim.owner == (uid, self.session):
+                state.withdraw(claim)
+        if uid == os.geteuid():  # root deletes nothing by a path that another user controls
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def new_container_folder(private: Path, session: str) -> Path:
+    return container_folder(private, f"provision-{session}-{os.urandom(2).hex()}")
+
+
+def container_folder(private: Path, name: str) -> Path:
+    return private / "containers" / name
+
+
+def container_notes(private: Path) -> list[ContainerNote]:
+    return list(filter(None, map(ContainerNote.read, private.glob("containers/provision-*"))))
+
+
+def sweep(state: StateFolder, private: Path) -> None:
+    """Clear up after our sessions whose keeper was killed. A job that still runs keeps its GPUs."""
+    notes = container_notes(private)
+    if not notes:
+        return
+    # Scanned after the notes were read: a note is written only once its session has a claim.
+    tended = _tended_sessions(state.scan().claims)
+    for note in notes:
+        if note.session not in tended:
+            with contextlib.suppress(ProvisionError):
+                note.clear(state, os.geteuid(), only_if_ended=note.claim_file is not None)
+
+
+def _tended_sessions(claims: Iterable[Claim]) -> set[str]:
+    return {claim.session for claim in claims if claim.uid == os.geteuid() and claim.kind != CONTAINER}

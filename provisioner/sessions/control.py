@@ -1,0 +1,151 @@
+"""Release and extend sessions. No process id is ever taken from a file."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..launch.agent import linux, wire
+from ..launch.agent.job import DEFAULT_GRACE
+from ..leases.acquire import prolong
+from ..leases.claim import CONTAINER, HOLD, JOB, KERNEL, STEP, Claim
+from ..leases.folder import StateFolder
+from ..topology.errors import InputError, ProvisionError, UnavailableError
+from .containers import container_notes
+from .ending import keeper_sockets, write_end
+from .lookup import SessionView, private_folder_of
+from .start import move_container_deadline
+
+_ANSWER_TIME = 2.0
+_CLEAN_UP_TIME = 10.0
+_POLL = 0.02
+
+
+def release(state: StateFolder, session: SessionView, force: bool = False) -> None:
+    """Returns once the session's processes and containers are gone, and its GPUs free."""
+    if os.geteuid() not in (0, session.uid):
+        raise UnavailableError(
+            f"session {session.id} belongs to {session.user}; only they or root can release it"
+        )
+    if not force and any(claim.kind == KERNEL for claim in session.claims):
+        raise UnavailableError(
+            f"session {session.id} is a Backend.AI kernel; end it there, or add --force if the kernel is gone"
+        )
+    if session.is_ours and session.folder and not any(claim.kind == JOB for claim in session.claims):
+        with contextlib.suppress(ProvisionError):
+            write_end(session.folder.path, "released")
+    _end_processes(state, session)
+    private = private_folder_of(state, session)
+    for note in container_notes(private) if private else ():
+        if note.session == session.id:
+            try:
+                note.clear(state, session.uid)
+            except ProvisionError as error:
+                if not force:
+                    raise UnavailableError(f"{error}; if the container is gone, add --force") from None
+    for claim in _claims_of(state, session):
+        if claim.kind == CONTAINER and not force:
+            raise UnavailableError(
+                f"cannot find the container of session {session.id}; if it is gone, add --force"
+            )
+        state.withdraw(claim)
+
+
+def _claims_of(state: StateFolder, session: SessionView) -> list[Claim]:
+    now = state.scan()
+    return [
+        claim
+        for claim in (*now.claims, *now.tickets, *now.stalled)
+        if claim.owner == (session.uid, session.id)
+    ]
+
+
+def _end_processes(state: StateFolder, session: SessionView) -> None:
+    told: set[Path] = set()
+    patience = time.monotonic() + _ANSWER_TIME
+    last_resorts = [(signal.SIGTERM, DEFAULT_GRACE), (signal.SIGKILL, _CLEAN_UP_TIME)]
+    while True:
+        claims = _claims_of(state, session)
+        for claim in claims:
+            if claim.kind not in (JOB, STEP, CONTAINER):  # no process of the session's depends on these
+                state.withdraw(claim)
+        running = [claim for claim in claims if claim.kind in (JOB, STEP) and claim.deadline is None]
+        if not running:
+            return
+        for path in set(keeper_sockets(session.folder.path) if session.folder else ()) - told:
+            told.add(path)
+            if reply := _ask(path, {"release": True}):
+                grace = reply.get("grace")
+                grace = min(grace, 3600) if isinstance(grace, int | float) else DEFAULT_GRACE
+                patience = max(patience, time.monotonic() + grace + _CLEAN_UP_TIME)
+        if time.monotonic() > patience:
+            if not last_resorts:
+                raise UnavailableError(
+                    f"processes of session {session.id} survive SIGKILL, so its GPUs stay leased"
+                )
+            number, wait = last_resorts.pop(0)
+            victims = _lock_holders(state, running)
+            linux.signal_all(victims, number)
+            linux.signal_all(victims, signal.SIGCONT)
+            patience = time.monotonic() + wait
+        time.sleep(_POLL)
+
+
+def _ask(path: Path, request: dict[str, Any]) -> dict[str, Any] | None:
+    try:
+        with wire.connect(str(path), _ANSWER_TIME) as keeper:
+            keeper.settimeout(_ANSWER_TIME)
+            wire.send(keeper, request)
+            return wire.receive(keeper)
+    except OSError:
+        return None
+
+
+def _lock_holders(state: StateFolder, claims: Sequence[Claim]) -> set[int]:
+    """For a job whose keeper is dead or stopped: whoever, by the kernel's word, holds its lock, and their children."""
+    paths = {os.path.join(os.path.realpath(state.path), claim.file) for claim in claims}
+    holders = set()
+    for pid in linux.process_ids():
+        with contextlib.suppress(OSError):
+            if os.stat(f"/proc/{pid}").st_uid == claims[0].uid and any(
+                _holds(pid, fd, paths) for fd in os.listdir(f"/proc/{pid}/fd")
+            ):
+                holders |= {pid, *linux.descendants(pid)}
+    return holders - {os.getpid()}
+
+
+def _holds(pid: int, fd: str, paths: set[str]) -> bool:
+    try:
+        return (
+            os.readlink(f"/proc/{pid}/fd/{fd}") in paths
+            and "WRITE" in Path(f"/proc/{pid}/fdinfo/{fd}").read_text()
+        )
+    except OSError:
+        return False
+
+
+def extend(state: StateFolder, session: SessionView, seconds: float) -> float:
+    """Gives the new time limit, in seconds since boot."""
+    record = session.record("extend it")
+    assert session.folder
+    if session.anchor is None:
+        raise InputError(f"session {session.id} is {session.state}, so it cannot be extended")
+    holds = [claim for claim in session.claims if claim.kind == HOLD and claim.deadline]
+    if not holds:
+        replies = [_ask(path, {"extend": seconds}) for path in keeper_sockets(session.folder.path)]
+        limits = [reply["ends"] for reply in replies if reply and reply["ends"]]
+        if record.kind != JOB or not limits:
+            raise InputError(f"session {session.id} has no time limit that can be extended")
+        return float(max(limits))
+
+    deadline = max(claim.deadline or 0 for claim in holds) + seconds
+    if record.container:
+        move_container_deadline(session.folder.path.parents[1], record.container, deadline)
+    prolong(state, replace(holds[0], deadline=deadline))
+    return deadline

@@ -1,0 +1,116 @@
+"""The first stage: the machine, the caller's surroundings, and what the request comes to on them."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+
+from ..launch.context import Context, discover_context
+from ..launch.options import LaunchOptions
+from ..launch.plan import check_options
+from ..leases.claim import Claim
+from ..leases.folder import StateFolder
+from ..need import Need, Reach, resolve, visible_reach
+from ..request import Request
+from ..topology.errors import InputError, TimeLimitError, UnavailableError
+from ..topology.load import load_topology, real_gpus_exist
+from ..topology.model import Machine
+from ..topology.sources.saved import from_document
+from .lookup import SessionView, own_live_session
+from .records import Record
+
+
+@dataclass(frozen=True)
+class Situation:
+    request: Request
+    state: StateFolder
+    machine: Machine
+    need: Need
+    context: Context
+    enclosing: Claim | None = None  # the session whose GPUs are used, in place of a new lease
+    container: str | None = None  # the name of that session's container, if the job is to enter it
+    warnings: tuple[str, ...] = ()
+
+
+def discover(request: Request) -> Situation:
+    """For a new session, or for a `provision` that runs inside one."""
+    state = StateFolder()
+    inherited = os.environ.get("PROVISION_SESSION")
+    session = own_live_session(state, inherited) if inherited else None
+    if session and session.anchor and session.folder and (record := session.folder.read()):
+        return inside(request, state, _machine_of(record), session.anchor)
+    machine = load_topology(request.topology)
+    stale = (
+        f"PROVISION_SESSION names {inherited}, which is not live here; leasing within CUDA_VISIBLE_DEVICES"
+    )
+    return _situation(
+        request, state, machine, visible_reach(machine, os.environ), (stale,) if inherited else ()
+    )
+
+
+def discover_for_exec(state: StateFolder, session: SessionView, wanted: LaunchOptions) -> Situation:
+    """For a command with the session's own settings. With no command: for the caller's shell on the host."""
+    record = session.record("use it")
+    if session.anchor is None:
+        if session.state == "queued":
+            raise InputError(f"session {session.id} is still queued and has no GPUs yet")
+        kind = TimeLimitError if session.state in ("expired", "ending", "timeout") else InputError
+        raise kind(f"session {session.id} has ended ({session.state}); start a new one")
+    options = step_options(record.options, wanted)
+    if wanted.command is None:
+        options = replace(options, container=None, workdir=None)
+    elif record.container and record.plan:
+        start = record.plan["container"].get("WorkingDir")
+        options = replace(
+            options, workdir=os.path.join(start or "/", wanted.workdir) if wanted.workdir else start
+        )
+    elif options.container:
+        raise InputError(
+            f"session {session.id} has no container to enter; hold one with: provision --image IMAGE"
+        )
+    situation = inside(Request(launch=options), state, _machine_of(record), session.anchor)
+    return replace(situation, container=record.container if options.container else None)
+
+
+def step_options(session: LaunchOptions, wanted: LaunchOptions) -> LaunchOptions:
+    """The session's settings, with the command, -n, -e and -w of one step in it."""
+    env = {**session.env, **wanted.env}
+    return replace(
+        session,
+        command=wanted.command,
+        nproc=wanted.nproc,
+        env=env,
+        workdir=wanted.workdir or session.workdir,
+    )
+
+
+def _machine_of(record: Record) -> Machine:
+    if record.topology:
+        return from_document(record.topology, str(record.topology.get("source", "the session's machine")))
+    from ..topology.sources.live import discover as discover_live
+
+    return discover_live()
+
+
+def inside(request: Request, state: StateFolder, machine: Machine, anchor: Claim) -> Situation:
+    """For a request that is served from the GPUs of a claim of ours."""
+    by_uuid = {gpu.uuid: gpu.index for gpu in machine.gpus}
+    if lost := [uuid for uuid in anchor.gpus if uuid not in by_uuid]:
+        raise UnavailableError(f"{lost[0]} of session {anchor.session} is no longer on this machine")
+    gpus = tuple(by_uuid[uuid] for uuid in anchor.gpus)
+    reach = Reach(gpus, f"the enclosing session {anchor.session}", is_default=True)
+    situation = _situation(request, state, machine, reach, ())
+    return replace(situation, enclosing=anchor, need=replace(situation.need, share=None))
+
+
+def _situation(
+    request: Request, state: StateFolder, machine: Machine, reach: Reach | None, warnings: tuple[str, ...]
+) -> Situation:
+    need = resolve(machine, request.demand, request.launch, reach)
+    context = discover_context(request.launch, need.count)
+    check_options(request.launch, context)
+    if machine.simulated and real_gpus_exist():
+        warnings += (
+            "this host has real GPUs, which the job can reach although a simulated machine leases none",
+        )
+    return Situation(request, state, machine, need, context, warnings=warnings)

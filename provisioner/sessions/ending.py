@@ -1,0 +1,27 @@
+"""The two files in a session's folder that its keepers make. Kept apart so that a keeper starts quickly."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Any
+
+from .private import read_document, write_document
+
+
+def write_end(folder: Path, reason: str, exit_code: int | None = None) -> None:
+    """A failure stands: under a launcher, every rank's keeper reports here."""
+    if not (read_end(folder) or {}).get("exit_code"):
+        write_document(folder / "end.json", {"reason": reason, "exit_code": exit_code, "ended": time.time()})
+
+
+def read_end(folder: Path) -> dict[str, Any] | None:
+    return read_document(folder / "end.json")
+
+
+def keeper_socket(folder: Path, pid: int) -> Path:
+    return folder / f"keeper-{pid}.sock"
+
+
+def keeper_sockets(folder: Path) -> list[Path]:
+    return sorted(folder.glob("keeper-*.sock"))

@@ -1,0 +1,141 @@
+"""The keeper: one process that holds a job's lease for exactly as long as any part of the job lives.
+
+It has a process group of its own, so it outlives a `provision` that is killed, and starts the job in
+the caller's group, so that the terminal still reaches it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..launch.agent import wire
+from ..launch.agent.job import Job, StartError, say
+from ..launch.agent.linux import boot_time
+from ..launch.agent.spawn import Attachment
+from ..launch.agent.supervisor import Supervisor
+from ..launch.python import CLAIM_VARIABLE
+from ..leases.claim import Claim
+from ..leases.folder import Held, StateFolder
+from ..topology.errors import ProvisionError, TimeLimitError
+from .ending import keeper_socket, write_end
+
+_REQUEST_TIMEOUT = 1.0
+
+
+class Keeper:
+    def __init__(self, front: socket.socket, orders: dict[str, Any], claim_fd: int) -> None:
+        self._front = front
+        self._orders = orders
+        self._state = StateFolder(orders["state"])
+        self._claims = [Held(self._state, Claim(**orders["claim"]), claim_fd)]
+        self._ends: float | None = orders["ends"]
+        self._reason = "finished"
+        job = Job.from_document(orders["job"])
+        self._job = (
+            replace(job, env={**job.env, CLAIM_VARIABLE: str(claim_fd)}) if orders["is_client"] else job
+        )
+        self._supervisor = Supervisor(self._job)
+
+    def run(self) -> None:
+        folder = Path(self._orders["folder"])
+        control = keeper_socket(folder, os.getpid())
+        failure = None
+        try:
+            self._listen(control)
+            # The job inherits the lock as a second line of defence, should this process be killed.
+            self._supervisor.start(Attachment(group=self._orders["group"], fds=[self._claims[0].fd]))
+        except StartError as error:
+            failure = error
+        else:
+            wire.send(self._front, {"started": True})
+            self._supervisor.watch(self._front, self._on_front)
+            self._set_time_limit()
+        code = self._supervisor.wait()
+        code = failure.code if failure else code
+        self._clear_container(code)
+        with contextlib.suppress(OSError):
+            control.unlink()
+        if self._orders["ends_session"]:
+            try:
+                write_end(folder, self._reason, code)
+            except ProvisionError as error:
+                say(f"warning: the exit code, {code}, is not recorded: {error}")
+        for held in self._claims:
+            held.let_go()
+        wire.send(self._front, {"exit": code, "reason": self._reason, "error": failure and str(failure)})
+
+    def _listen(self, path: Path) -> None:
+        try:
+            listener = wire.listen(str(path))
+        except OSError as error:
+            raise StartError(f"cannot make a socket in {path.parent}: {error.strerror}", 125) from None
+        self._supervisor.watch(listener, lambda: self._on_request(listener))
+
+    def _on_front(self) -> None:
+        message = wire.receive(self._front)
+        if message is None:
+            self._supervisor.forget(self._front)
+        elif "signal" in message:
+            self._supervisor.relay(message["signal"], message["delivered"])
+        else:
+            self._supervisor.stop()
+
+    def _on_request(self, listener: socket.socket) -> None:
+        with listener.accept()[0] as connection:
+            connection.settimeout(_REQUEST_TIMEOUT)
+            request = wire.receive(connection) or {}
+            if "release" in request:
+                self._stop(
+                    "released",
+                    None,
+                    f"session {self._claims[0].claim.session} was released; stopping the job",
+                )
+                wire.send(connection, {"grace": self._job.grace})
+            elif "extend" in request:
+                wire.send(connection, {"ends": self._extend(request["extend"])})
+
+    def _extend(self, seconds: float) -> float | None:
+        if self._ends is None or self._reason != "finished":
+            return None
+        self._ends += seconds
+        self._set_time_limit()
+        with contextlib.suppress(ProvisionError):  # this claim only shows others the new limit
+            self._claims.append(self._state.publish(replace(self._claims[0].claim, ends=self._ends)))
+        return self._ends
+
+    def _set_time_limit(self) -> None:
+        if self._ends is not None:
+            message = "the time limit (--time) is reached; stopping the job"
+            self._supervisor.call_later(
+                self._ends - boot_time(), lambda: self._stop("timeout", TimeLimitError.exit_code, message)
+            )
+
+    def _stop(self, reason: str, code: int | None, message: str) -> None:
+        if self._supervisor.running:
+            self._reason = reason
+            self._supervisor.stop(code, message)
+
+    def _clear_container(self, code: int) -> None:
+        folder = self._orders["container"]
+        if folder and (code or not self._orders["container_stays"]):
+            from .containers import ContainerNote
+
+            try:
+                if note := ContainerNote.read(Path(folder)):
+                    note.clear(self._state, os.geteuid())
+            except ProvisionError as error:
+                say(f"warning: the container may still exist, so `provision release` may be needed: {error}")
+
+
+def main() -> None:
+    front = socket.socket(fileno=int(sys.argv[1]))
+    front.set_inheritable(False)
+    fds: list[int] = []
+    if orders := wire.receive(front, fds):
+        Keeper(front, orders, fds[0]).run()

@@ -1,0 +1,153 @@
+"""The select and lease stages, with the wait in the queue."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from ..choose import Choice, choose, idle
+from ..launch.agent.linux import boot_time
+from ..leases.acquire import acquire, free_port
+from ..leases.claim import STEP, TICKET, Claim
+from ..leases.folder import Held, State
+from ..leases.ledger import taken_ports
+from ..leases.queue import Place
+from ..topology.errors import BusyError, InputError
+from ..topology.load import refresh_usage
+from ..topology.model import Machine
+from ..topology.units import format_duration
+from .discover import Situation
+
+# Work outside any session ends with no event, and a GPU's memory empties a moment after its job.
+_REFRESH_EVERY = 2.0
+
+
+@dataclass(frozen=True)
+class Lease:
+    held: Held
+    choice: Choice
+
+
+@dataclass(frozen=True)
+class Waiting:
+    session: str
+    place: int  # 1 is next
+    reason: str
+
+
+def new_session_id() -> str:
+    return os.urandom(4).hex()
+
+
+def propose(
+    situation: Situation, machine: Machine, state: State, session: str, kind: str, ticket: Claim | None = None
+) -> tuple[Claim, Choice]:
+    """The claim that would be published in this state. Inside a session, it is a step of that one."""
+    request, enclosing = situation.request, situation.enclosing
+    owner = (os.geteuid(), enclosing.session if enclosing else session)
+    if enclosing:
+        choice = _choose_inside(situation, state, enclosing)
+    else:
+        for other in (*state.claims, *state.tickets):
+            if request.name and (other.uid, other.name) == (owner[0], request.name) and other.owner != owner:
+                raise InputError(
+                    f"your session {other.session} is already named {request.name!r}; choose another name"
+                )
+        choice = choose(machine, situation.need, state.claims, _ahead(state, ticket))
+    taken = taken_ports(owner, state.claims)
+    command = request.launch.command
+    claim = Claim(
+        session=owner[1],
+        kind=STEP if enclosing else kind,
+        gpus=tuple(machine.gpu(index).uuid for index in choice.selection.gpus),
+        bytes=enclosing.bytes if enclosing else situation.need.share,
+        port=enclosing.port if enclosing and enclosing.port not in taken else free_port(taken),
+        ends=request.time and boot_time() + request.time,
+        name=enclosing.name if enclosing else request.name,
+        program=os.path.basename(command[0])[:100] if command else None,
+    )
+    return claim, choice
+
+
+def _choose_inside(situation: Situation, state: State, enclosing: Claim) -> Choice:
+    """Commands in one session spread over its GPUs while they can, and share them after that."""
+    own = [claim for claim in state.claims if claim.owner == enclosing.owner]
+    if all(claim.kind == STEP for claim in own):
+        raise InputError(f"session {enclosing.session} has just ended; start a new one")
+    machine = idle(situation.machine)
+    try:
+        return choose(machine, situation.need, [claim for claim in own if claim.kind == STEP])
+    except BusyError:
+        return choose(machine, situation.need, [])
+
+
+def _ahead(state: State, ticket: Claim | None) -> Sequence[Claim]:
+    if ticket is None:
+        return state.tickets
+    own_turn = (ticket.queued or 0, ticket.file)
+    return [other for other in state.tickets if (other.queued or 0, other.file) < own_turn]
+
+
+def take_lease(situation: Situation, kind: str, on_wait: Callable[[Waiting], None] | None = None) -> Lease:
+    session = new_session_id()
+    try:
+        return _try(situation, situation.machine, session, kind, None)
+    except BusyError as refusal:
+        if situation.request.wait is not None:
+            return _wait(situation, session, kind, on_wait)
+        # A job that ended since discovery would look like use outside any session.
+        machine = refresh_usage(situation.machine)
+        if _usage(machine) != _usage(situation.machine):
+            return _try(situation, machine, session, kind, None)
+        raise BusyError(f"{refusal}\n  to queue for them, add --wait 30m or --wait forever") from None
+
+
+def _try(situation: Situation, machine: Machine, session: str, kind: str, ticket: Claim | None) -> Lease:
+    held, choice = acquire(
+        situation.state, machine, lambda state: propose(situation, machine, state, session, kind, ticket)
+    )
+    return Lease(held, choice)
+
+
+def _usage(machine: Machine) -> list[tuple[bool, int | None, str | None]]:
+    return [(gpu.in_use, gpu.memory_used, gpu.fault) for gpu in machine.gpus]
+
+
+def _wait(situation: Situation, session: str, kind: str, on_wait: Callable[[Waiting], None] | None) -> Lease:
+    request, need, machine = situation.request, situation.need, situation.machine
+    usable = [gpu for gpu in map(machine.gpu, need.pool) if (gpu.memory or 0) >= (need.gpu_mem or 0)]
+    wanted = tuple(gpu.uuid for gpu in usable)
+    ticket = Claim(session, TICKET, wanted, need.share, count=need.count, name=request.name)
+    if request.launch.command:
+        ticket = replace(ticket, program=os.path.basename(request.launch.command[0])[:100])
+    give_up = time.monotonic() + (request.wait or 0)
+    place = Place(situation.state, ticket)
+    seen: State | None = None
+    waiting = None
+    changed = refreshed = 0.0
+    try:
+        while True:
+            state, now, before = situation.state.scan(), time.monotonic(), _usage(machine)
+            changed = now if state != seen else changed
+            if now - changed < _REFRESH_EVERY or now - refreshed > _REFRESH_EVERY:
+                machine, refreshed = refresh_usage(machine), now
+            if state != seen or _usage(machine) != before:
+                seen = state
+                try:
+                    return _try(situation, machine, session, kind, place.ticket)
+                except BusyError as refusal:
+                    rivals = [each for each in _ahead(state, place.ticket) if set(each.gpus) & set(wanted)]
+                    previous, waiting = waiting, Waiting(session, len(rivals) + 1, str(refusal))
+                    # What was refused may have been a racer's claim that has gone again without a trace.
+                    seen = state if situation.state.scan() == state and previous == waiting else None
+                    if on_wait and waiting != previous:
+                        on_wait(waiting)
+            if waiting and time.monotonic() >= give_up:
+                raise BusyError(
+                    f"gave up after waiting {format_duration(request.wait or 0)}: {waiting.reason}"
+                )
+            place.pause()
+    finally:
+        place.leave()

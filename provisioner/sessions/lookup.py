@@ -1,0 +1,161 @@
+"""Sessions as they are now: live ones from their claims, ended ones from the user's records."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..launch.context import user_name
+from ..leases.claim import (
+    CONTAINER,
+    HOLD,
+    JOB,
+    KERNEL,
+    PROCESS,
+    SESSION_ID,
+    STEP,
+    TICKET,
+    UNTIL_REBOOT,
+    Claim,
+)
+from ..leases.folder import State, StateFolder
+from ..topology.errors import InputError, UnavailableError
+from .ending import read_end
+from .private import find_private_folder
+from .records import Record, SessionFolder, newest_first
+
+_SHORTEST_PREFIX = 3
+
+
+@dataclass(frozen=True)
+class SessionView:
+    id: str
+    uid: int
+    claims: Sequence[Claim]  # with its ticket; empty once it has ended
+    folder: SessionFolder | None = None  # where we may look into it
+
+    @property
+    def user(self) -> str:
+        return user_name(self.uid)
+
+    @property
+    def is_ours(self) -> bool:
+        return self.uid == os.geteuid()
+
+    @property
+    def name(self) -> str | None:
+        return next((claim.name for claim in self.claims if claim.name), None)
+
+    @property
+    def uuids(self) -> list[str]:
+        leases = sorted(
+            (claim for claim in self.claims if claim.kind != TICKET), key=lambda claim: claim.kind == STEP
+        )
+        return list(dict.fromkeys(uuid for claim in leases for uuid in claim.gpus))
+
+    @property
+    def ends(self) -> float | None:
+        """Its time limit, in seconds since boot."""
+        limits = [claim.deadline or claim.ends or UNTIL_REBOOT for claim in self.claims if claim.kind != STEP]
+        return max((limit for limit in limits if limit < UNTIL_REBOOT), default=None)
+
+    @property
+    def anchor(self) -> Claim | None:
+        """A claim that says that the session still takes new commands."""
+        return next((claim for claim in self.claims if claim.kind in (JOB, HOLD, PROCESS)), None)
+
+    @property
+    def state(self) -> str:
+        kinds = {claim.kind for claim in self.claims}
+        if not kinds:
+            end = read_end(self.folder.path) if self.folder else None
+            record = self.folder.read() if self.folder else None
+            return str(end.get("reason")) if end else "expired" if record and record.kind == HOLD else "lost"
+        if kinds == {TICKET}:
+            return "queued"
+        if kinds <= {HOLD, PROCESS, TICKET}:
+            return "held"
+        if kinds == {CONTAINER}:
+            return "orphaned"
+        return "ending" if kinds <= {STEP, CONTAINER} else "running"
+
+    def record(self, action: str) -> Record:
+        if not self.is_ours:
+            raise UnavailableError(f"session {self.id} belongs to {self.user}; only its owner can {action}")
+        record = self.folder.read() if self.folder else None
+        if record is None:
+            kernel = any(claim.kind == KERNEL for claim in self.claims)
+            why = "is a Backend.AI kernel" if kernel else "has no readable record"
+            raise UnavailableError(f"session {self.id} {why}, so you cannot {action}")
+        return record
+
+
+def live_sessions(state: State) -> list[SessionView]:
+    groups: dict[tuple[int, str], list[Claim]] = {}
+    for claim in (*state.claims, *state.tickets, *state.stalled):
+        groups.setdefault(claim.owner, []).append(claim)
+    return [SessionView(session, uid, claims) for (uid, session), claims in groups.items()]
+
+
+def ended_sessions(state_path: str, live: Sequence[SessionView]) -> Iterator[SessionView]:
+    """Ours, the latest first."""
+    private = find_private_folder(state_path, os.geteuid())
+    running = {session.id for session in live if session.is_ours}
+    for folder in newest_first(private) if private else ():
+        if folder.path.name not in running:
+            yield SessionView(folder.path.name, os.geteuid(), (), folder)
+
+
+def find_session(state: StateFolder, word: str) -> SessionView:
+    """By id, name or the start of an id. Our own come before other users', and live ones before ended ones."""
+    live = live_sessions(state.scan())
+    ended = list(ended_sessions(state.path, live))
+    ours, theirs = [each for each in live if each.is_ours], [each for each in live if not each.is_ours]
+    # Root names another user's session in order to release it; others mean their own of that name.
+    groups = (ours, theirs, ended) if os.geteuid() == 0 else (ours, ended, theirs)
+    for group in groups:
+        if group is ended:
+            found = [each for each in ended if each.id == word] or _latest_named(ended, word)
+        else:
+            found = [each for each in group if word in (each.id, each.name)]
+        if found:
+            break
+    else:
+        found = [
+            each for each in (*live, *ended) if len(word) >= _SHORTEST_PREFIX and each.id.startswith(word)
+        ]
+    if not found:
+        raise InputError(f"there is no session {word!r} in {state.path}; `provision ls --all` lists them")
+    if len(found) > 1:
+        matches = ", ".join(f"{each.id} of {each.user}" for each in found[:5])
+        raise InputError(f"{word!r} fits several sessions ({matches}); give the whole id")
+    return with_folder(state, found[0])
+
+
+def _latest_named(ended: Sequence[SessionView], name: str) -> list[SessionView]:
+    for session in ended:
+        record = session.folder.read() if session.folder else None
+        if record and record.name == name:
+            return [session]
+    return []
+
+
+def own_live_session(state: StateFolder, session: str) -> SessionView | None:
+    if SESSION_ID.fullmatch(session):
+        for each in live_sessions(state.scan()):
+            if each.is_ours and each.id == session:
+                return with_folder(state, each)
+    return None
+
+
+def with_folder(state: StateFolder, session: SessionView) -> SessionView:
+    private = private_folder_of(state, session)
+    return SessionView(
+        session.id, session.uid, session.claims, SessionFolder.of(private, session.id) if private else None
+    )
+
+
+def private_folder_of(state: StateFolder, session: SessionView) -> Path | None:
+    return find_private_folder(state.path, session.uid) if os.geteuid() in (0, session.uid) else None

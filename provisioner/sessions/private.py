@@ -1,0 +1,106 @@
+"""The folder that only its user can read: records, logs, keepers' sockets and containers' files."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..topology.errors import UnavailableError
+
+_LARGEST_DOCUMENT = 32 << 20
+
+
+def _homes(state_path: str, uid: int) -> Iterator[Path]:
+    """Beside the state folder if that is safe, but never in it: its owner could swap what it holds."""
+    state = Path(os.path.realpath(state_path))
+    tag = hashlib.sha256(os.fsencode(state)).hexdigest()[:8]
+    yield state.parent / f"{state.name}-{uid}"
+    yield Path(f"/var/tmp/provision-{tag}-{uid}")
+    yield Path(f"/tmp/provision-{tag}-{uid}")
+
+
+def _is_safe(parent: Path, uid: int) -> bool:
+    try:
+        info = parent.stat()
+    except OSError:
+        return False
+    return info.st_uid in (0, uid) and bool(info.st_mode & stat.S_ISVTX or not info.st_mode & 0o002)
+
+
+def _is_own(path: Path, uid: int) -> bool:
+    try:
+        info = path.lstat()
+    except OSError:
+        return False
+    return stat.S_ISDIR(info.st_mode) and info.st_uid == uid
+
+
+def find_private_folder(state_path: str, uid: int) -> Path | None:
+    for home in _homes(state_path, uid):
+        if not _is_safe(home.parent, uid):
+            continue
+        if _is_own(home, uid):
+            return home
+        # Somebody else may have taken the name, so that we had to add to it.
+        with contextlib.suppress(OSError):
+            for name in sorted(os.listdir(home.parent)):
+                if name.startswith(home.name + ".") and _is_own(home.parent / name, uid):
+                    return home.parent / name
+    return None
+
+
+def own_private_folder(state_path: str) -> Path:
+    uid = os.geteuid()
+    failure = "no safe place for it"
+    homes = [home for home in _homes(state_path, uid) if _is_safe(home.parent, uid)]
+    while not (found := find_private_folder(state_path, uid)) and homes:
+        home = homes.pop(0)
+        try:
+            taken = os.path.lexists(home) and not _is_own(home, uid)
+            (home.with_name(f"{home.name}.{os.urandom(4).hex()}") if taken else home).mkdir(
+                0o700, exist_ok=True
+            )
+        except OSError as error:
+            failure = f"{home}: {error.strerror}"
+    if not found:
+        raise UnavailableError(f"cannot make a private folder for your sessions ({failure})")
+    if found.stat().st_mode & 0o077:
+        found.chmod(0o700)
+    return found
+
+
+def write_document(path: Path, document: dict[str, Any]) -> None:
+    draft = path.with_name(f"{path.name}.{os.getpid()}~")
+    with writing(path.parent):
+        try:
+            draft.write_text(json.dumps({"format": 1, **document}))
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def read_document(path: Path) -> dict[str, Any] | None:
+    """None if it is missing or damaged. Root reads other users' files through this, so it trusts nothing."""
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY), "rb") as file:
+            is_file = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
+            document = json.loads(file.read(_LARGEST_DOCUMENT)) if is_file else None
+    except (OSError, ValueError, RecursionError):
+        return None
+    return document if isinstance(document, dict) else None
+
+
+@contextlib.contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UnavailableError(
+            f"cannot write to {folder}: {error.strerror}; make room there. Leases already made are kept"
+        ) from None

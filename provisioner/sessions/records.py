@@ -1,0 +1,91 @@
+"""What a session keeps beyond its claims: its plan and settings, its log, and how it ended."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..launch.container.options import ContainerOptions
+from ..launch.options import LaunchOptions
+from .private import read_document, write_document, writing
+
+KEPT_DAYS = 7
+KEPT_RECORDS = 1000
+
+
+@dataclass(frozen=True)
+class Record:
+    kind: str  # that of the session's first claim
+    name: str | None
+    created: float
+    options: LaunchOptions
+    plan: dict[str, Any] | None = None  # None while it is queued
+    topology: dict[str, Any] | None = None  # a simulated machine, which later commands cannot discover
+    container: str | None = None  # the name of a container that `exec` enters
+
+    @classmethod
+    def from_document(cls, document: dict[str, Any]) -> Record:
+        options = _known(LaunchOptions, document["options"])
+        container = options.container and _known(ContainerOptions, document["options"]["container"])
+        record: Record = _known(cls, document)
+        return replace(record, options=replace(options, container=container))
+
+
+def _known(kind: Any, document: dict[str, Any]) -> Any:
+    """A later release may have added keys."""
+    known = {key: value for key, value in document.items() if key in kind.__dataclass_fields__}
+    return kind(**{key: tuple(value) if isinstance(value, list) else value for key, value in known.items()})
+
+
+@dataclass(frozen=True)
+class SessionFolder:
+    path: Path
+
+    @classmethod
+    def of(cls, private: Path, session: str) -> SessionFolder:
+        return cls(private / "sessions" / session)
+
+    @property
+    def log(self) -> Path:
+        return self.path / "log"
+
+    def write(self, record: Record) -> None:
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+        write_document(self.path / "record.json", asdict(record))
+
+    def read(self) -> Record | None:
+        try:
+            return Record.from_document(read_document(self.path / "record.json") or {})
+        except (KeyError, TypeError, AttributeError, ValueError):
+            return None
+
+
+def newest_first(private: Path) -> list[SessionFolder]:
+    return [SessionFolder(Path(path)) for _, path in _by_last_change(private)]
+
+
+def _by_last_change(private: Path) -> list[tuple[float, str]]:
+    found = []
+    with contextlib.suppress(FileNotFoundError), os.scandir(private / "sessions") as entries:
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):
+                found.append((entry.stat(follow_symlinks=False).st_mtime, entry.path))
+    return sorted(found, reverse=True)
+
+
+def prune(private: Path, live: Collection[str]) -> None:
+    """Ended sessions go once they are old, or past the number kept."""
+    ended = [
+        (changed, path) for changed, path in _by_last_change(private) if os.path.basename(path) not in live
+    ]
+    oldest_kept = time.time() - KEPT_DAYS * 86400
+    for position, (changed, path) in enumerate(ended):
+        if position >= KEPT_RECORDS or changed < oldest_kept:
+            shutil.rmtree(path, ignore_errors=True)

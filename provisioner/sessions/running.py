@@ -1,0 +1,149 @@
+"""Hand a job and its claim to a new keeper, and stand in for the job until it ends."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import socket
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..launch.agent import wire
+from ..launch.agent.job import Job
+from ..launch.agent.supervisor import heeded_signals
+from ..launch.context import error_for
+from ..launch.python import module_command
+from ..leases.folder import Held
+from ..topology.errors import UnavailableError
+
+KEEPER_MODULE = f"{__package__}.keeper"
+_SI_KERNEL = 0x80
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What a keeper is told, besides its claim."""
+
+    job: Job
+    folder: Path  # the session's
+    ends_session: bool
+    ends: float | None = None  # the time limit, in seconds since boot
+    is_client: bool = False  # the job is the host's side of a container
+    container: Path | None = None  # the folder of a container to remove afterwards
+    container_stays: bool = False  # unless the job fails
+
+
+@dataclass(frozen=True)
+class Streams:
+    redirect: Mapping[int, int] = field(default_factory=dict)  # the job's descriptor -> ours
+    detached: bool = False  # leave the caller's terminal and descriptors behind
+
+
+@dataclass(frozen=True)
+class Outcome:
+    code: int
+    reason: str  # finished, timeout or released
+
+
+class RunningJob:
+    def __init__(self, orders: Orders, held: Held, streams: Streams) -> None:
+        """Returns once the job has started. The caller should then let go of its own hold on the claim."""
+        self._session = held.claim.session
+        self._keeper, theirs = socket.socketpair()
+        with theirs:
+            self._pid = _spawn_keeper(theirs, self._session, streams)
+        message = {
+            **asdict(orders),
+            "folder": str(orders.folder),
+            "container": orders.container and str(orders.container),
+            "state": held.folder.path,
+            "claim": asdict(held.claim),
+            "group": None if streams.detached else os.getpgrp(),
+        }
+        wire.send(self._keeper, message, [held.fd])
+        reply = wire.receive(self._keeper)
+        if not reply or "started" not in reply:
+            raise error_for(self._finish(reply).code, reply["error"] if reply else "")
+
+    def wait(self) -> Outcome:
+        """If the caller is interrupted, the job is stopped before the exception goes on."""
+        try:
+            select.select([self._keeper], [], [])
+        except BaseException:
+            wire.send(self._keeper, {"stop": True})
+            self._finish(wire.receive(self._keeper))
+            raise
+        return self._finish(wire.receive(self._keeper))
+
+    def wait_relaying_signals(self) -> Outcome:
+        """Call it inside `signals_held`, and from the main thread."""
+        signals = heeded_signals()
+        for number in signals:  # for one that reaches a thread of some library instead
+            signal.signal(number, lambda number, _: self._relay(number, False))
+        while early := signal.sigtimedwait(signals, 0):
+            self._relay(early.si_signo, False)
+        while not select.select([self._keeper], [], [], 0)[0]:
+            info = signal.sigtimedwait([*signals, signal.SIGCHLD], 1)
+            if info and info.si_signo != signal.SIGCHLD:
+                # The terminal signals the whole foreground group, and a second Ctrl-C means something else.
+                from_keyboard = info.si_code == _SI_KERNEL and info.si_signo in (
+                    signal.SIGINT,
+                    signal.SIGQUIT,
+                )
+                self._relay(info.si_signo, from_keyboard)
+        return self._finish(wire.receive(self._keeper))
+
+    def _relay(self, number: int, delivered: bool) -> None:
+        wire.send(self._keeper, {"signal": number, "delivered": delivered})
+
+    def _finish(self, reply: dict[str, Any] | None) -> Outcome:
+        self._keeper.close()
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(self._pid, 0)
+        if reply is None:
+            raise UnavailableError(
+                f"the keeper of session {self._session} died, and the job may still run; "
+                f"end it with: provision release {self._session}"
+            )
+        return Outcome(reply["exit"], reply["reason"])
+
+
+@contextlib.contextmanager
+def signals_held() -> Iterator[None]:
+    """From before a job starts, so that no signal meant for it ends this process instead."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*heeded_signals(), signal.SIGCHLD])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _spawn_keeper(channel: socket.socket, session: str, streams: Streams) -> int:
+    """The job inherits our inheritable descriptors, as from a shell: a launcher's PMI_FD is one."""
+    spare = os.dup(channel.fileno())
+    actions: list[tuple[Any, ...]] = [
+        (os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in streams.redirect.items()
+    ]
+    if streams.detached:
+        actions += [(os.POSIX_SPAWN_CLOSE, fd) for fd in inheritable_descriptors()]
+    actions.append((os.POSIX_SPAWN_DUP2, channel.fileno(), spare))
+    # The session's id is there for `ps`, and for `ls` to tell whose a GPU process is.
+    command = [*module_command(KEEPER_MODULE), str(spare), session]
+    group: dict[str, Any] = {"setsid": True} if streams.detached else {"setpgroup": 0}
+    try:
+        return os.posix_spawn(command[0], command, os.environ, file_actions=actions, **group)
+    except OSError as error:
+        raise UnavailableError(f"cannot start the job's keeper with {command[0]}: {error.strerror}") from None
+    finally:
+        os.close(spare)
+
+
+def inheritable_descriptors() -> Iterator[int]:
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if fd > 2 and os.get_inheritable(fd):
+                yield fd
