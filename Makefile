@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint bench parts
 .DEFAULT_GOAL := demo
 
-include tests/parts.mk
+include $(wildcard tests/parts/*.mk)
 
 $(VENV)/.installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,18 @@
+"""Stands in for nvidia-container-runtime-hook: it records the UUIDs asked for, and makes their device files."""
+
+import json
+import os
+import stat
+import sys
+
+state = json.load(sys.stdin)
+with open(os.path.join(state["bundle"], "config.json")) as file:
+    spec = json.load(file)
+env = dict(entry.split("=", 1) for entry in spec["process"]["env"])
+uuids = env["NVIDIA_VISIBLE_DEVICES"].split(",")
+with open(os.path.join(os.path.dirname(__file__), "requests"), "a") as log:
+    log.write(json.dumps(uuids) + "\n")
+if not env.get("HOOK_GIVES_NOTHING"):
+    for number in range(len(uuids)):
+        device = f"/proc/{state['pid']}/root{spec['root']['path']}/dev/nvidia{number}"
+        os.mknod(device, stat.S_IFCHR | 0o666, os.makedev(1, 3))
