@@ -1,0 +1,118 @@
+"""The checks that are cheap enough to come before every NVSHMEM launch."""
+
+from __future__ import annotations
+
+import os
+import resource
+from collections.abc import Iterator, Mapping
+from itertools import combinations
+from typing import TYPE_CHECKING
+
+from ..launch import tuning
+from ..launch.agent import surroundings
+from ..topology.errors import UnavailableError
+from ..topology.sources.sysfs import host_root
+from ..topology.units import format_size
+
+if TYPE_CHECKING:
+    from ..launch.plan import Plan
+    from ..sessions.discover import Situation
+
+OLDEST_GPU = (7, 0)
+
+
+def preflight(situation: Situation, plan: Plan) -> tuple[str, ...]:
+    """Further warnings for this plan. Raises only where the job is sure to fail."""
+    if not plan.job.nvshmem:
+        return ()
+    env = plan.env if plan.container else plan.job.environment(situation.context.environ)
+    # A container has files and limits of its own, which `doctor --image` looks at.
+    warnings = [] if plan.container else [*_config_files(situation, plan, env), *_process(plan, env)]
+    if not plan.simulated:
+        _refuse_old_gpus(situation, plan)
+        warnings += _pairs_without_p2p(situation, plan, env)
+        if not plan.container:
+            _refuse_unwritable_tmp(plan, env)
+    return tuple(warning for warning in warnings if warning not in plan.warnings)
+
+
+def _config_files(situation: Situation, plan: Plan, env: Mapping[str, str]) -> Iterator[str]:
+    library = situation.context.installed.library
+    if not surroundings.reads_config_files(library.version if library else None):
+        return
+    for name, value, where in surroundings.config_lines(env, str(host_root()), plan.job.cwd):
+        planned = {rank.env.get(name, env.get(name)) for rank in plan.ranks} or {env.get(name)}
+        breaks_pmi = name in ("NVSHMEM_BOOTSTRAP", "NVSHMEM_BOOTSTRAP_PMI") and value.upper() != "PMI"
+        if breaks_pmi and plan.job.serve_pmi:
+            yield f"{where} sets {name}={value}, which cannot join the PEs that -n starts; remove that line"
+        elif planned - {None, value}:
+            yield f"{where} sets {name}={value}, which beats the job's environment; remove that line"
+        else:
+            yield from (
+                f"{where}: {harm}" for harm in tuning.harmful_settings({name: value}, situation.machine)
+            )
+
+
+def _process(plan: Plan, env: Mapping[str, str]) -> Iterator[str]:
+    present = surroundings.interfaces()
+    if present and (problem := surroundings.unmatched_interface(env, present)):
+        yield f"{problem}, so a bootstrap by unique ID will fail; name one of them"
+    limit = surroundings.soft_limit(resource.RLIMIT_AS)
+    reserve = int(env.get("NVSHMEM_MAX_MEMORY_PER_GPU", surroundings.HEAP_ADDRESS_SPACE))
+    if limit is not None and limit < reserve * len(plan.gpus) and _uses_vmm(env):
+        yield (
+            f"the address space is limited to {format_size(limit)}, but each PE reserves "
+            f"{format_size(reserve)} or more of it for each GPU; run: ulimit -v unlimited"
+        )
+
+
+def _uses_vmm(env: Mapping[str, str]) -> bool:
+    static = tuning.is_true(env.get("NVSHMEM_DISABLE_CUDA_VMM", "0"))
+    return not static and env.get("NVSHMEM_HEAP_KIND", "").upper() != "SYSMEM"
+
+
+def _refuse_old_gpus(situation: Situation, plan: Plan) -> None:
+    for gpu in map(situation.machine.gpu, plan.gpus):
+        if (
+            gpu.compute_capability
+            and gpu.compute_capability < OLDEST_GPU
+            and situation.context.installed.library
+        ):
+            raise UnavailableError(
+                f"NVSHMEM 3 needs a Volta GPU or later, and GPU {gpu.index} is a {gpu.name} of compute capability "
+                f"{'.'.join(map(str, gpu.compute_capability))}; leave it out with --exclude {gpu.index}"
+            )
+
+
+def _refuse_unwritable_tmp(plan: Plan, env: Mapping[str, str]) -> None:
+    if len(plan.ranks) > 1 and _uses_vmm(env) and not os.access("/tmp", os.W_OK | os.X_OK):
+        raise UnavailableError(
+            "you cannot write to /tmp, where NVSHMEM's PEs exchange their heaps whatever TMPDIR says; "
+            "make it writable, or set NVSHMEM_DISABLE_CUDA_VMM=1"
+        )
+
+
+def _pairs_without_p2p(situation: Situation, plan: Plan, env: Mapping[str, str]) -> Iterator[str]:
+    """Such a pair was chosen because a NIC is up, so RDMA has to work."""
+    gpus = sorted({rank.placement.gpu for rank in plan.ranks} or plan.gpus)
+    apart = [pair for pair in combinations(gpus, 2) if situation.machine.link(*pair).p2p is False]
+    if not apart:
+        return
+    problem = f"GPUs {apart[0][0]} and {apart[0][1]} have no P2P and need RDMA"
+    if tuning.remote_transport(env) == "none":
+        yield f"{problem}, which NVSHMEM_REMOTE_TRANSPORT turns off; unset it, or add --min-link p2p"
+        return
+    verbs = [path for path in situation.context.devices if path.startswith("/dev/infiniband/uverbs")]
+    if not any(plan.container or os.access(host_root() / path[1:], os.R_OK | os.W_OK) for path in verbs):
+        message = (
+            f"{problem}, but you can open no /dev/infiniband/uverbs device; add --min-link p2p, "
+            "or see `provision doctor`"
+        )
+        # A command run once may never put the two in one world, and UCX can do without verbs.
+        if plan.ranks and "NVSHMEM_REMOTE_TRANSPORT" not in env:
+            raise UnavailableError(message)
+        yield message
+    limit = surroundings.soft_limit(resource.RLIMIT_MEMLOCK)
+    low = limit is not None and limit < surroundings.ENOUGH_MEMLOCK
+    if low and not plan.container and not surroundings.may_lock_any_memory():
+        yield f"{problem}, but only {format_size(limit or 0)} of memory may be locked; run: ulimit -l unlimited"
