@@ -9,6 +9,7 @@ from ..topology.affinity import Placement
 from ..topology.errors import InputError
 from ..topology.model import Machine, Nic
 from ..topology.units import format_ranges
+from .chosen import still_as_chosen
 from .context import IMEX_CHANNELS, Context
 from .options import LaunchOptions
 
@@ -34,10 +35,9 @@ def refuse_reserved(options: LaunchOptions) -> None:
 
 def user_settings(options: LaunchOptions, context: Context) -> dict[str, str]:
     """What the user set that reaches the job: all of it on the host, a chosen part in a container."""
-    inherited = dict(context.environ)
     # What an enclosing session chose for its own job is not the user's wish for this one.
-    for name in inherited.pop("PROVISION_CHOSEN", "").split(","):
-        inherited.pop(name, None)
+    chosen = still_as_chosen(context.environ)
+    inherited = {name: value for name, value in context.environ.items() if name not in chosen}
     if options.container:
         inherited = {name: value for name, value in inherited.items() if _crosses(name, value)}
     return {**inherited, **options.env}
@@ -142,7 +142,7 @@ def built_in_bootstrap(user: Mapping[str, str]) -> tuple[dict[str, str], list[st
 
 def stale_variables(environ: Mapping[str, str], starts_pes: bool) -> tuple[str, ...]:
     """Inherited variables that describe some other job."""
-    chosen = set(environ.get("PROVISION_CHOSEN", "").split(","))
+    chosen = still_as_chosen(environ)
     return tuple(
         name for name in environ if name in chosen or (starts_pes and name.startswith(("PMI_", "PMIX_")))
     )

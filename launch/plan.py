@@ -12,6 +12,7 @@ from ..topology.selection import Selection
 from ..topology.units import counted
 from . import environment, tuning
 from .agent.job import Job, Process
+from .chosen import mark_as_chosen
 from .container.body import create_body
 from .container.spec import ContainerSpec, plan_container
 from .context import Context
@@ -163,8 +164,8 @@ def _shared_environment(
             env |= bootstrap
         warnings += tuning.harmful_settings(env, machine)
     env |= environment.visible_devices(machine, gpus, options.container is not None)
-    found = [name for name in context.installed.env if name != "LD_LIBRARY_PATH"]
-    env |= {"PROVISION_SESSION": session, "PROVISION_CHOSEN": ",".join(sorted([*chosen, *found]))}
+    ours = [name for name in (*chosen, *context.installed.env) if name != "LD_LIBRARY_PATH"]
+    env |= {"PROVISION_SESSION": session, **mark_as_chosen({name: env[name] for name in ours})}
     return env, warnings
 
 

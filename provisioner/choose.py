@@ -10,6 +10,7 @@ from .leases.claim import Claim
 from .leases.holders import describe, who_has_the_rest
 from .leases.ledger import Ledger
 from .need import Need
+from .topology.choice.links import LinkScale
 from .topology.errors import BusyError
 from .topology.model import Gpu, Machine
 from .topology.selection import Selection, select_within
@@ -74,11 +75,11 @@ def _select(machine: Machine, need: Need, ledger: Ledger, free: Sequence[Gpu]) -
 def _completing(machine: Machine, need: Need, started: Sequence[int], best: Choice) -> Choice:
     """Use the GPUs that are shared already, unless that weakens the set's weakest link."""
     others = [index for index in best.free if index in need.pool and index not in started]
-
-    def remoteness(index: int) -> int:
-        return -min(machine.link(index, each).nvlinks or 0 for each in started)
-
-    nearest = sorted(others, key=remoteness)[: need.count - len(started)]
+    scale = LinkScale(machine)
+    others.sort(
+        key=lambda index: min(scale.strength(machine.link(index, each)) for each in started), reverse=True
+    )
+    nearest = others[: need.count - len(started)]
     with contextlib.suppress(BusyError):
         packed = _best(machine, need, [*started, *nearest])
         if packed.selection.weakest_link == best.selection.weakest_link:

@@ -44,11 +44,11 @@ def serve() -> int:
     started = linux.boot_time()
     served = 0
     while True:
-        settings = read_settings()  # `provision extend` moves the deadline
+        settings = read_settings()  # the host moves the deadline
         left = settings.get("deadline", started + _PATIENCE) - linux.boot_time()
         if not running and (left <= 0 or served == settings.get("jobs")):
             return 0
-        for fd in select.select([listener.fileno(), *running], [], [], None if running else left)[0]:
+        for fd in select.select([listener.fileno(), *running], [], [], None if running else min(left, 1))[0]:
             if fd in running:
                 os.waitpid(running.pop(fd), 0)
                 os.close(fd)

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..agent.job import Job
 from ..agent.server import SETTINGS
+from ..chosen import still_as_chosen
 from ..python import module_command
 from .spec import ContainerSpec
 
@@ -55,7 +56,7 @@ class ContainerTask:
         job = self.spec.job
         given = read_settings(self.folder)["job"]["env"]
         env = {name: value for name, value in job.env.items() if given.get(name) != value}
-        unset = [name for name in given.get("PROVISION_CHOSEN", "").split(",") if name not in job.env]
+        unset = [name for name in still_as_chosen(given) if name not in job.env]
         cwd = self.spec.workdir if self.action == "join" else None
         return replace(job, command=command or job.command, env=env, unset=unset, cwd=cwd)
 

@@ -14,7 +14,7 @@ from ..launch.plan import Plan
 from ..leases.claim import HOLD, JOB
 from ..request import parse_request
 from ..sessions.discover import Situation, discover
-from ..sessions.ending import write_end
+from ..sessions.ending import read_end, write_end
 from ..sessions.lease import Waiting
 from ..sessions.logout import kills_at_logout
 from ..sessions.lookup import find_session
@@ -129,7 +129,7 @@ def run_detached(situation: Situation, style: Style) -> int:
         with _background_streams(session.folder) as streams:
             start_job(session, streams)
     except ProvisionError as error:
-        if queued:
+        if queued and not read_end(queued.path):
             write_end(queued.path, "refused", error.exit_code)
         raise
     if queued is None:

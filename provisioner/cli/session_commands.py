@@ -100,10 +100,11 @@ class _Exec(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Options may follow the id, but those after the command's first word are the command's."""
         ctx.allow_interspersed_args = False
-        _, rest, _ = self.make_parser(ctx).parse_args(list(args))
+        flags = click.Command("exec", params=[each for each in self.params if isinstance(each, click.Option)])
+        _, rest, _ = flags.make_parser(ctx).parse_args(list(args))
         before = args[: len(args) - len(rest)]
         if rest and before[-1:] != ["--"]:
-            _, command, _ = self.make_parser(ctx).parse_args(rest[1:])
+            _, command, _ = flags.make_parser(ctx).parse_args(rest[1:])
             after = rest[1 : len(rest) - len(command)]
             args = [*before, *(after[:-1] if after[-1:] == ["--"] else after), "--", rest[0], *command]
         return super().parse_args(ctx, args)
