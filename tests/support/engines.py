@@ -156,12 +156,27 @@ def private_docker():
     return _running(folder, script, hook.parent)
 
 
-def private_podman(prefix):
-    """Its CDI folder is `engine.folder / "cdi"`."""
+def private_podman(prefix, uuids=()):
+    """It reads its CDI files once, so the GPUs that it is to know are given here."""
     if not os.path.exists(prefix / "bin" / "podman"):
         lacks("Podman 5 is not in .parts; `make test` installs it where micromamba exists")
     folder = _new_folder()
     (folder / "cdi").mkdir()
+    nodes = [[{"path": f"/dev/nvidia{index}", "hostPath": "/dev/null"}] for index in range(len(uuids))]
+    devices = [
+        {"name": uuid, "containerEdits": {"deviceNodes": node}}
+        for uuid, node in zip(uuids, nodes, strict=True)
+    ]
+    if devices:
+        spec = {"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": devices}
+        (folder / "cdi" / "nvidia.json").write_text(json.dumps(spec))
+    # The tests' images are unsigned archives.
+    policy = {
+        "default": [{"type": "reject"}],
+        "transports": {"tarball": {"": [{"type": "insecureAcceptAnything"}]}},
+    }
+    (folder / ".config/containers").mkdir(parents=True)
+    (folder / ".config/containers/policy.json").write_text(json.dumps(policy))
     (folder / "containers.conf").write_text(
         '[containers]\ndefault_ulimits=["nofile=1024:1024","nproc=4096:4096"]\n'
         f'init_path="{need_program("catatonit")}"\n'

@@ -9,7 +9,20 @@ from tests.support.command import Provision
 from tests.support.needs import lacks
 
 SYSTEM_PYTHON = "/usr/bin/python3"
-_MODULES = ("provisioner", "click", "rich", "pygments", "pynvml")
+_MODULES = [
+    "provisioner",
+    "click",
+    "rich",
+    "pygments",
+    "pynvml",
+    "aiodocker",
+    "aiohttp",
+    "aiohappyeyeballs",
+    "aiosignal",
+    "attr",
+    "attrs",
+]
+_MODULES += ["frozenlist", "idna", "multidict", "propcache", "typing_extensions", "yarl"]
 
 
 def install_for_everybody(folder):

@@ -1,0 +1,63 @@
+"""Small jobs that the session tests share."""
+
+import contextlib
+import fcntl
+import os
+import threading
+import time
+
+from tests.support.command import eventually, written
+
+
+def until_stopped(name):
+    """A command that writes its GPUs to the file NAME, and runs until NAME.stop exists."""
+    return (
+        "--",
+        "sh",
+        "-c",
+        'echo $CUDA_VISIBLE_DEVICES > "$0"; until [ -e "$0.stop" ]; do sleep 0.05; done',
+        name,
+    )
+
+
+def running(provision, name, *options):
+    job = provision.start(*options, *until_stopped(name))
+    written(provision.cwd / name)
+    return job
+
+
+def stop(provision, name):
+    (provision.cwd / f"{name}.stop").touch()
+
+
+def queued(provision, name, *options):
+    job = provision.start("--wait", "forever", "--name", name, *options, *until_stopped(name))
+    eventually(
+        lambda: name in [each["name"] for each in provision.json("ls")["queue"]], f"{name} in the queue"
+    )
+    return job
+
+
+def let_waiters_look():
+    """For showing that something does not happen: waiters look several times a second."""
+    time.sleep(1)
+
+
+@contextlib.contextmanager
+def hold_lock(path):
+    """Act as the live waiter behind a ticket."""
+    done = threading.Event()
+
+    def keep_touching():
+        while not done.wait(0.2):
+            os.utime(path)
+
+    with path.open("r+") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        thread = threading.Thread(target=keep_touching)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
