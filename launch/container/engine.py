@@ -22,7 +22,7 @@ _FIRST_PODMAN_WITH_GPUS = (5, 4)
 _ANSWER_TIME = 30
 _ADVICE = {
     "could not select device driver": "install the NVIDIA Container Toolkit and restart the engine",
-    "unresolvable CDI devices": "run: nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml, and restart the engine",
+    "unresolvable CDI devices": "run: nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml",
 }
 
 

@@ -157,7 +157,7 @@ def private_docker():
 
 
 def private_podman(prefix, uuids=()):
-    """It reads its CDI files once, so the GPUs that it is to know are given here."""
+    """`uuids` are the GPUs that it knows by CDI."""
     if not os.path.exists(prefix / "bin" / "podman"):
         lacks("Podman 5 is not in .parts; `make test` installs it where micromamba exists")
     folder = _new_folder()
@@ -184,7 +184,7 @@ def private_podman(prefix, uuids=()):
     )
     at = shlex.quote(str(folder))
     script = f"""
-    mount -t tmpfs tmpfs /var/lib; ln -s {at}/cdi /run/cdi
+    mount -t tmpfs tmpfs /var/lib; mkdir /run/cdi; mount --bind {at}/cdi /run/cdi
     CONTAINERS_CONF={at}/containers.conf exec podman --root {at}/data --runroot {at}/run --tmpdir {at}/tmp \
         --storage-driver overlay system service --time 0 unix://{at}/engine.sock
     """

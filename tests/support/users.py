@@ -9,27 +9,15 @@ from tests.support.command import Provision
 from tests.support.needs import lacks
 
 SYSTEM_PYTHON = "/usr/bin/python3"
-_MODULES = [
-    "provisioner",
-    "click",
-    "rich",
-    "pygments",
-    "pynvml",
-    "aiodocker",
-    "aiohttp",
-    "aiohappyeyeballs",
-    "aiosignal",
-    "attr",
-    "attrs",
-]
-_MODULES += ["frozenlist", "idna", "multidict", "propcache", "typing_extensions", "yarl"]
+_MODULES = """provisioner click rich pygments pynvml aiodocker aiohttp aiohappyeyeballs aiosignal attr attrs
+frozenlist idna multidict propcache typing_extensions yarl"""
 
 
 def install_for_everybody(folder):
     """The checkout and its Python may lie where only root can read."""
     if not Path(SYSTEM_PYTHON).exists():
         lacks(f"{SYSTEM_PYTHON} is not installed")
-    for name in _MODULES:
+    for name in _MODULES.split():
         source = Path(importlib.import_module(name).__file__)
         if source.name == "__init__.py":
             shutil.copytree(source.parent, folder / name)
