@@ -1,0 +1,250 @@
+"""The agent's allocation maps, made to choose by topology and to keep step with the leases.
+
+The agent never says that a kernel has ended. It clears a map and replays the containers that it listed a
+moment before, which misses those still being made. So a lease ends only when the kernel's scratch space is
+gone, or its creation is over and the engine has no such container.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import Mapping
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from ai.backend.agent.alloc_map import (
+    DeviceSlotInfo,
+    DiscretePropertyAllocMap,
+    InsufficientResource,
+    InvalidResourceArgument,
+)
+from ai.backend.common.types import SlotName, SlotTypes
+
+from ..leases.claim import KERNEL, Claim
+from ..leases.folder import State
+from ..topology.errors import ProvisionError
+from .engine import Engine, running_kernels
+from .inventory import Booking, Inventory
+from .kernel_leases import KernelLeases, Lease, log
+from .saved import Allocation, booking_of
+
+# With no engine to ask, as on a simulated machine, a replay is believed once it has had this long.
+_REPLAY_TIME = 1.0
+
+
+def slot_of(inventory: Inventory) -> tuple[Any, Any]:
+    return SlotName(inventory.settings.slot), SlotTypes.BYTES if inventory.by_memory else SlotTypes.COUNT
+
+
+class Allocator:
+    """One for the process, whose agents each have a map of all the GPUs."""
+
+    def __init__(self, inventory: Inventory, engine: Engine | None) -> None:
+        self.inventory, self.engine = inventory, engine
+        self.leases = KernelLeases(inventory, engine.address if engine else "")
+        self._maps: list[_Map] = []
+        self._sweeps: set[asyncio.Task[None]] = set()
+
+    def new_map(self) -> Any:
+        self._maps.append(_Map(self))
+        return self._maps[-1].agents_map
+
+    def restore(self, agents_map: Any, kernel: str, booking: Booking, folder: Path) -> None:
+        books = next(each for each in self._maps if each.agents_map is agents_map)
+        try:
+            lease = self.leases.assign(kernel, booking, folder)
+        except ProvisionError as error:
+            log.error("`provision` cannot see kernel %s: %s", kernel, error)
+            books.add(booking)
+        else:
+            self.leases.finish_making(lease)
+            books.enter(lease)
+
+    def release(self, lease: Lease) -> None:
+        for books in self._maps:
+            books.remove(lease)
+        self.leases.release(lease)
+
+    def release_unreplayed(self) -> None:
+        for lease in self.leases.all:
+            if not lease.is_being_made and not any(lease in books.entered for books in self._maps):
+                self.release(lease)
+
+    async def sweep(self) -> None:
+        """Release the kernels that have no container."""
+        # Listed first: whatever was made by now is in the engine's answer, if it lives.
+        made = [lease for lease in self.leases.all if not lease.is_being_made]
+        if not made or not self.engine:
+            return
+        try:
+            running = await running_kernels()
+            for lease in (lease for lease in made if lease in self.leases.all):
+                if lease.kernel and lease.kernel in running:
+                    self.leases.make_last(lease, lease.kernel)
+                else:
+                    self.release(lease)
+        except ProvisionError as error:
+            log.warning("keeping the kernels' GPUs leased for now: %s", error)
+
+    def sweep_soon(self) -> None:
+        async def later() -> None:
+            if self.engine:
+                await self.sweep()
+            else:
+                await asyncio.sleep(_REPLAY_TIME)
+                self.release_unreplayed()
+
+        with contextlib.suppress(RuntimeError):  # no event loop
+            task = asyncio.get_running_loop().create_task(later())
+            self._sweeps.add(task)
+            task.add_done_callback(self._sweeps.discard)
+
+    def close(self) -> None:
+        """Kernels outlive the agent, and so do their lasting claims."""
+        for task in self._sweeps:
+            task.cancel()
+        for lease in self.leases.all:
+            self.leases.finish_making(lease)
+
+
+class _Map:
+    def __init__(self, allocator: Allocator) -> None:
+        self._allocator, self._inventory = allocator, allocator.inventory
+        self._slot, kind = slot_of(self._inventory)
+        # The leases that the map counts, each with the task that makes its kernel.
+        self.entered: dict[Lease, asyncio.Task[Any] | None] = {}
+        self._latest: tuple[Lease, dict[int, int]] | None = None  # with the map's amounts before it
+        self.agents_map = DiscretePropertyAllocMap(
+            device_slots={
+                str(gpu.index): DeviceSlotInfo(kind, self._slot, Decimal(self._inventory.capacity(gpu)))
+                for gpu in self._inventory.gpus
+            }
+        )
+        # Not a subclass, since auto-split mode knows a map by its exact type.
+        self._clear_amounts = self.agents_map.clear
+        self.agents_map.allocate = self._allocate
+        self.agents_map.free = self._free
+        self.agents_map.clear = self._clear
+
+    def add(self, booking: Booking) -> None:
+        self.agents_map.apply_allocation(self._allocation(booking))
+
+    def enter(self, lease: Lease, maker: asyncio.Task[Any] | None = None) -> None:
+        if lease not in self.entered:
+            self.entered[lease] = maker
+            self.add(lease.booking)
+
+    def remove(self, lease: Lease) -> None:
+        if lease in self.entered:
+            del self.entered[lease]
+            self._subtract(lease.booking)
+
+    def _allocate(
+        self, slots: Mapping[Any, Decimal], *, affinity_hint: object = None, context_tag: str | None = None
+    ) -> Allocation:
+        self._notice_rollback()
+        amount = self._requested(slots)
+        if not amount:
+            return {}
+        if not self._allocator.engine:
+            self._allocator.release_unreplayed()
+        try:
+            lease = self._allocator.leases.take(amount, self._unclaimed)
+        except ProvisionError as error:
+            # The agent undoes its other allocations only for errors of its own.
+            unbooked = sum(map(self._inventory.capacity, self._inventory.gpus)) - sum(
+                self._amounts().values()
+            )
+            reason = str(error).replace("\n  ", "; ")
+            raise InsufficientResource(
+                reason, self._slot, Decimal(amount), unbooked, {}, context_tag
+            ) from None
+        self._latest = lease, self._amounts()
+        # The agent makes each kernel in a task of its own, from here until the container runs or has failed.
+        maker = _current_task()
+        if maker:
+            maker.add_done_callback(lambda _: self._made(lease))
+        self.enter(lease, maker)
+        return self._allocation(lease.booking)
+
+    def _requested(self, slots: Mapping[Any, Decimal]) -> int:
+        for name, amount in slots.items():
+            if amount and name != self._slot:
+                raise InvalidResourceArgument(f"this agent has no slot {name}; ask for {self._slot}")
+            if (
+                not Decimal(amount).is_finite()
+                or amount < 0
+                or (amount % 1 and not self._inventory.by_memory)
+            ):
+                raise InvalidResourceArgument(f"{name} must be a whole number, not {amount}")
+        return int(slots.get(self._slot, 0))
+
+    def _made(self, lease: Lease) -> None:
+        self._notice_rollback()
+        self._allocator.leases.finish_making(lease)
+        self._allocator.sweep_soon()
+
+    def _notice_rollback(self) -> None:
+        """When cores or memory run short, the agent puts back a copy of the amounts, and tells nobody."""
+        if self._latest:
+            (lease, before), self._latest = self._latest, None
+            if lease.kernel is None and self._amounts() == before:
+                self.entered.pop(lease, None)
+                self._allocator.release(lease)
+
+    def _free(self, allocation: Allocation) -> None:
+        """Called by the task that made a kernel, when its container fails to start."""
+        self._notice_rollback()
+        booking, task = booking_of(self._inventory, allocation), _current_task()
+        own = [lease for lease, maker in self.entered.items() if maker is task and lease.booking == booking]
+        if own:
+            self._allocator.release(own[-1])
+        else:
+            self._subtract(booking)
+
+    def _clear(self) -> None:
+        self._notice_rollback()
+        self._clear_amounts()
+        before, self.entered = self.entered, {}
+        for lease, maker in before.items():
+            if lease.is_cleaned_up:
+                self._allocator.release(lease)
+            elif lease.is_being_made:
+                self.enter(lease, maker)
+        self._allocator.sweep_soon()
+
+    def _unclaimed(self, state: State) -> list[Claim]:
+        """Whatever the map counts and the state folder does not, as after `provision release --force`."""
+        live = {claim.session for claim in state.claims}
+        claimed = self._total([lease for lease in self.entered if lease.session in live])
+        return [
+            Claim("agent", KERNEL, (gpu.uuid,), rest if self._inventory.by_memory else None)
+            for gpu in self._inventory.gpus
+            if (rest := self._amounts()[gpu.index] - claimed[gpu.index]) > 0
+        ]
+
+    def _subtract(self, booking: Booking) -> None:
+        leased, amounts = self._total(list(self.entered)), self.agents_map.allocations[self._slot]
+        for index, amount in self._inventory.amounts(booking).items():
+            amounts[str(index)] = max(amounts[str(index)] - amount, Decimal(leased[index]))
+
+    def _total(self, leases: list[Lease]) -> Counter[int]:
+        return sum((Counter(self._inventory.amounts(lease.booking)) for lease in leases), Counter())
+
+    def _amounts(self) -> dict[int, int]:
+        amounts = self.agents_map.allocations[self._slot]
+        return {gpu.index: int(amounts[str(gpu.index)]) for gpu in self._inventory.gpus}
+
+    def _allocation(self, booking: Booking) -> Allocation:
+        amounts = self._inventory.amounts(booking)
+        return {self._slot: {str(index): Decimal(amount) for index, amount in amounts.items()}}
+
+
+def _current_task() -> asyncio.Task[Any] | None:
+    try:
+        return asyncio.current_task()
+    except RuntimeError:
+        return None

@@ -1,0 +1,58 @@
+"""The machine's topology, health and holders, as the flat text that the manager stores. No I/O."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from ..leases.claim import Claim
+from ..leases.holders import holders_by_gpu
+from ..topology.model import Gpu, Machine
+from ..topology.sources.saved import to_document
+from ..topology.units import format_ranges, format_size
+from .inventory import Inventory
+
+
+def unavailable(reason: str) -> dict[str, Any]:
+    return {"status": "unavailable", "status_info": reason, "metadata": {}}
+
+
+def hardware_info(inventory: Inventory, now: Machine, claims: Sequence[Claim]) -> dict[str, Any]:
+    offered = {gpu.index for gpu in inventory.gpus}
+    holders = holders_by_gpu(now, claims)
+    metadata = {
+        "source": f"{now.source} (simulated)" if now.simulated else now.source,
+        "slot": inventory.settings.slot,
+        "min_link": inventory.settings.min_link,
+    }
+    for gpu in now.gpus:
+        state = "free" if gpu.index in offered else "masked"
+        if gpu.index in holders:
+            state = f"held by {holders[gpu.index]}"
+        elif gpu.in_use:
+            state = "in use outside any session"
+        links = ["X" if peer is gpu else now.link(gpu.index, peer.index).label or "?" for peer in now.gpus]
+        metadata |= {
+            f"gpu{gpu.index}": _describe(gpu),
+            f"gpu{gpu.index}.links": " ".join(links),
+            f"gpu{gpu.index}.state": _unfit(gpu) or state,
+        }
+    metadata["topology"] = json.dumps(to_document(now), separators=(",", ":"))
+    troubles = [f"GPU {gpu.index}: {_unfit(gpu)}" for gpu in now.gpus if gpu.index in offered and _unfit(gpu)]
+    troubles += now.warnings if not now.simulated else ()
+    return {
+        "status": "degraded" if troubles else "healthy",
+        "status_info": "; ".join(troubles) or None,
+        "metadata": metadata,
+    }
+
+
+def _unfit(gpu: Gpu) -> str | None:
+    return gpu.fault or ("in MIG mode" if gpu.mig else None)
+
+
+def _describe(gpu: Gpu) -> str:
+    memory = format_size(gpu.memory) if gpu.memory else None
+    numa = f"NUMA node {format_ranges(gpu.numa)}" if gpu.numa else None
+    return ", ".join(filter(None, (gpu.name, memory, numa, gpu.uuid)))

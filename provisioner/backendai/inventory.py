@@ -1,0 +1,89 @@
+"""The GPUs that the agent may hand out, counted in the unit of its slot. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ..launch.options import LaunchOptions
+from ..leases.claim import KERNEL
+from ..leases.folder import State
+from ..leases.ledger import Ledger
+from ..need import Need, find_gpus, resolve
+from ..request import Demand
+from ..topology.errors import InputError
+from ..topology.model import Gpu, Machine
+from .settings import MEMORY_SLOT, Settings
+
+NO_MACHINE = Machine("this machine", simulated=False, gpus=())
+
+
+@dataclass(frozen=True)
+class Booking:
+    """What one kernel has."""
+
+    gpus: tuple[int, ...]  # by ascending index
+    share: int | None = None  # bytes of each; None for whole GPUs
+
+    @classmethod
+    def of(cls, gpus: Iterable[int], share: int | None) -> Booking:
+        return cls(tuple(sorted(set(gpus))), share)
+
+
+@dataclass(frozen=True)
+class Inventory:
+    machine: Machine
+    settings: Settings
+
+    @property
+    def by_memory(self) -> bool:
+        return self.settings.slot == MEMORY_SLOT
+
+    @cached_property
+    def gpus(self) -> tuple[Gpu, ...]:
+        """The mask is the whole cluster's, so it may well name GPUs that this host lacks."""
+        masked = {gpu.index for word in self.settings.device_mask for gpu in find_gpus(self.machine, word)}
+        return tuple(gpu for gpu in self.machine.gpus if gpu.index not in masked)
+
+    def check(self) -> None:
+        if self.by_memory and any(gpu.memory is None and not gpu.fault for gpu in self.gpus):
+            raise InputError(
+                f"{self.machine.source} does not tell its GPUs' memory, which the slot {MEMORY_SLOT} needs; "
+                "use a preset, or a file from `provision topo --json`"
+            )
+
+    def capacity(self, gpu: Gpu) -> int:
+        return gpu.memory or 0 if self.by_memory else 1
+
+    def amounts(self, booking: Booking) -> dict[int, int]:
+        """By index. A kernel from before a change of the slot may have been booked in the other unit."""
+        share = booking.share if self.by_memory else None
+        return {gpu.index: share or self.capacity(gpu) for gpu in self.gpus if gpu.index in booking.gpus}
+
+    def uuids(self, booking: Booking) -> tuple[str, ...]:
+        return tuple(self.machine.gpu(index).uuid for index in booking.gpus)
+
+    def need(self, now: Machine, amount: int) -> Need:
+        """As `--gpus AMOUNT`, or as `--total-gpu-mem AMOUNT --shared`."""
+        demand = Demand(total_gpu_mem=amount, shared=True) if self.by_memory else Demand(count=amount)
+        masked = tuple(str(gpu.index) for gpu in self.machine.gpus if gpu not in self.gpus)
+        demand = replace(demand, exclude=masked, min_link=self.settings.min_link)
+        return resolve(now, demand, LaunchOptions(), None)
+
+    def available(self, now: Machine, state: State) -> int:
+        """What the manager may count on: the kernels' bookings, which it subtracts itself, and what is free."""
+        everybody = Ledger(state.claims)
+        kernels = Ledger(
+            claim for claim in state.claims if claim.kind == KERNEL and bool(claim.bytes) == self.by_memory
+        )
+        awaited = {uuid for ticket in state.tickets for uuid in ticket.gpus}
+        total = 0
+        for gpu in (now.gpu(each.index) for each in self.gpus):
+            total += kernels.booked(gpu) if self.by_memory else bool(kernels.holders(gpu))
+            taken_outside = gpu.in_use and not everybody.holders(gpu)
+            if gpu.fault or gpu.mig or taken_outside or gpu.uuid in awaited:
+                continue
+            if everybody.has_room(gpu, 1 if self.by_memory else None):
+                total += self.capacity(gpu) - everybody.booked(gpu)
+        return total

@@ -1,0 +1,130 @@
+"""Kernels' claims in the state folder that the agent shares with `provision`.
+
+While a kernel is being made it has a locked claim, which dies with the agent. As soon as its id is known,
+which is before its container exists, it also gets one that lasts until it is withdrawn.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..choose import choose
+from ..leases.acquire import acquire
+from ..leases.claim import KERNEL, UNTIL_REBOOT, Claim
+from ..leases.folder import Held, State, StateFolder
+from ..leases.ledger import conflicts
+from ..topology.errors import ProvisionError
+from ..topology.load import refresh_usage
+from .inventory import Booking, Inventory
+
+# The agent shows only the loggers under its own name.
+log = logging.getLogger("ai.backend.accelerator.provisioner")
+
+
+@dataclass(eq=False)
+class Lease:
+    session: str
+    booking: Booking
+    lock: Held | None = None
+    lasting: Claim | None = None
+    folder: Path | None = None  # in the kernel's scratch space, which the agent deletes after the container
+
+    @property
+    def kernel(self) -> str | None:
+        return self.lasting.name if self.lasting else None
+
+    @property
+    def is_being_made(self) -> bool:
+        return self.lock is not None
+
+    @property
+    def is_cleaned_up(self) -> bool:
+        return self.folder is not None and not os.path.exists(self.folder)
+
+
+class KernelLeases:
+    def __init__(self, inventory: Inventory, engine_address: str) -> None:
+        self.inventory = inventory
+        self.state = StateFolder()
+        self.all: list[Lease] = []
+        # Whether a kernel lives is asked of its engine, so an agent with another engine must not judge it.
+        self._prefix = f"bai{hashlib.sha256(engine_address.encode()).hexdigest()[:4]}-"
+
+    def adopt_earlier(self) -> None:
+        """Take on the claims that outlived an earlier run of the agent."""
+        indices = {gpu.uuid: gpu.index for gpu in self.inventory.machine.gpus}
+        ours = [
+            claim
+            for claim in self.state.scan().claims
+            if claim.kind == KERNEL and claim.uid == os.geteuid() and claim.session.startswith(self._prefix)
+        ]
+        made_by_others = {claim.session for claim in ours if claim.deadline is None}
+        for claim in ours:
+            gpus = [indices[uuid] for uuid in claim.gpus if uuid in indices]
+            if gpus and claim.session not in made_by_others:
+                self.all.append(Lease(claim.session, Booking.of(gpus, claim.bytes), lasting=claim))
+
+    def take(self, amount: int, unclaimed: Callable[[State], Sequence[Claim]]) -> Lease:
+        """`unclaimed` gives what else to keep clear of."""
+        machine = refresh_usage(self.inventory.machine)
+        need = self.inventory.need(machine, amount)
+        session = self._new_session()
+
+        def propose(state: State) -> tuple[Claim, Booking]:
+            selection = choose(machine, need, [*state.claims, *unclaimed(state)], state.tickets).selection
+            for warning in selection.warnings:
+                log.warning("%s", warning)
+            booking = Booking.of(selection.gpus, need.share)
+            return Claim(session, KERNEL, self.inventory.uuids(booking), booking.share), booking
+
+        lock, booking = acquire(self.state, machine, propose)
+        self.all.append(Lease(session, booking, lock))
+        return self.all[-1]
+
+    def assign(self, kernel: str, booking: Booking, folder: Path) -> Lease:
+        """The kernel's lease. Equal bookings that have no kernel yet are interchangeable."""
+        known = [lease for lease in self.all if lease.kernel == kernel]
+        known += [lease for lease in self.all if lease.kernel is None and lease.booking == booking]
+        lease = known[0] if known else Lease(self._new_session(), booking)
+        lease.folder = folder
+        self.make_last(lease, kernel)
+        if not known:
+            self.all.append(lease)
+        return lease
+
+    def make_last(self, lease: Lease, kernel: str) -> None:
+        """Also puts back a claim that was deleted under a living kernel."""
+        if lease.lasting and self.state.read(lease.lasting.file):
+            return
+        uuids, share = self.inventory.uuids(lease.booking), lease.booking.share
+        held = self.state.publish(
+            Claim(lease.session, KERNEL, uuids, share, deadline=UNTIL_REBOOT, name=kernel)
+        )
+        held.let_go()
+        lease.lasting = held.claim
+        if not lease.lock and conflicts(held.claim, self.state.scan().claims, self.inventory.machine):
+            log.warning("kernel %s runs on a GPU that another session has too; see `provision ls`", kernel)
+
+    def finish_making(self, lease: Lease) -> None:
+        if lease.lock:
+            lease.lock.withdraw()
+            lease.lock = None
+
+    def release(self, lease: Lease) -> None:
+        """A claim that cannot be withdrawn now is kept for another try."""
+        self.finish_making(lease)
+        try:
+            if lease.lasting:
+                self.state.withdraw(lease.lasting)
+        except ProvisionError as error:
+            log.warning("%s", error)
+        else:
+            self.all = [each for each in self.all if each is not lease]
+
+    def _new_session(self) -> str:
+        return self._prefix + os.urandom(4).hex()

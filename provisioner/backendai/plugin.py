@@ -1,0 +1,242 @@
+"""The compute plugin that the agent loads, in place of the stock CUDA one."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from ai.backend.agent.resources import AbstractComputeDevice, AbstractComputePlugin
+from ai.backend.agent.types import MountInfo
+from ai.backend.common.types import BinarySize, MountTypes
+
+from ..launch.agent.kernel_plan import PROGRAM
+from ..topology.errors import ProvisionError, UnavailableError
+from ..topology.load import load_topology, refresh_usage
+from ..topology.model import Gpu, Machine
+from ..topology.selection import name_gpus
+from ..topology.sources.nvml import SIMULATE_INSTEAD
+from . import engine, hwinfo, metrics
+from .alloc_map import Allocator, slot_of
+from .driver import Driver, process_utilization, read_driver
+from .inventory import NO_MACHINE, Inventory
+from .kernel_files import write_launcher, write_plan
+from .kernel_leases import Lease, log
+from .saved import Allocation, booking_of, read_cpus, read_kernel
+from .settings import Settings, read_settings
+
+_KEY = "cuda"
+
+
+class CudaDevice(AbstractComputeDevice):
+    def __init__(self, gpu: Gpu, multiprocessors: int) -> None:
+        super().__init__(
+            # The stock plugin's ids, so that each can take over the other's kernels.
+            device_id=str(gpu.index),
+            hw_location=gpu.bus_id or "unknown",
+            memory_size=gpu.memory or 0,
+            processing_units=multiprocessors,
+            numa_node=gpu.numa[0] if gpu.numa else None,
+            device_name=_KEY,
+        )
+        self.model_name = gpu.name or "unknown"
+        self.uuid = gpu.uuid.removeprefix("GPU-")
+
+
+class CudaPlugin(AbstractComputePlugin):
+    key = _KEY
+    config_watch_enabled = False  # the agent keeps its devices and maps for as long as it runs
+
+    def __init__(self, plugin_config: Mapping[str, Any], local_config: Mapping[str, Any]) -> None:
+        super().__init__(plugin_config, local_config)
+        self.exclusive_slot_types: set[str] = set()
+        self._problem: str | None = "the plugin has not been started"
+        self._driver = Driver()
+        self._unplaced: dict[Path, Lease] = {}  # kernels whose cores are not known yet
+        self._use(Inventory(NO_MACHINE, Settings()), None)
+
+    def _use(self, inventory: Inventory, found: engine.Engine | None) -> None:
+        self._inventory, self._engine = inventory, found
+        self._allocator = Allocator(inventory, found)
+        self.slot_types = (slot_of(inventory),)
+
+    async def init(self, context: object = None) -> None:
+        """Bad settings are raised. With no GPU to hand out, it stays loaded and offers none."""
+        settings = read_settings(self.plugin_config)
+        try:
+            await self._start(settings)
+        except UnavailableError as error:
+            self._use(Inventory(NO_MACHINE, settings), None)
+            self._problem = str(error).replace(SIMULATE_INSTEAD, "To simulate GPUs, set PROVISION_TOPOLOGY")
+            log.warning("offering no GPUs: %s", self._problem)
+
+    async def _start(self, settings: Settings) -> None:
+        machine = await asyncio.to_thread(load_topology)
+        inventory = Inventory(machine, settings)
+        inventory.check()
+        found = None
+        with contextlib.suppress(*[UnavailableError] if machine.simulated else []):
+            found = await engine.find_engine(needs_gpus=not machine.simulated)
+        self._driver = await asyncio.to_thread(read_driver, machine)
+        self._use(inventory, found)
+        self._allocator.leases.adopt_earlier()
+        await self._allocator.sweep()
+        self._problem = None
+        for warning in (*settings.warnings, *machine.warnings):
+            log.warning("%s", warning)
+        if found and not engine.raise_memlock(found):
+            log.warning("kernels may lock too little memory for RDMA; give the agent LimitMEMLOCK=infinity")
+        offered = name_gpus([gpu.index for gpu in inventory.gpus]) if inventory.gpus else "no GPUs"
+        log.info("offering %s of %s%s", offered, machine.source, " (simulated)" * machine.simulated)
+
+    async def cleanup(self) -> None:
+        self._allocator.close()
+
+    async def update_plugin_config(self, plugin_config: Mapping[str, Any]) -> None:
+        log.warning("new settings take effect when the agent restarts")
+
+    def get_version(self) -> str:
+        return version("nvshmem-provisioner")
+
+    def get_metadata(self) -> dict[str, Any]:
+        by_memory = self._inventory.by_memory
+        return {
+            "slot_name": self._inventory.settings.slot,
+            "human_readable_name": "GPU Memory" if by_memory else "GPU",
+            "description": "Memory of CUDA-capable GPUs" if by_memory else "CUDA-capable GPU",
+            "display_unit": "GiB" if by_memory else "GPU",
+            "number_format": {"binary": by_memory, "round_length": 1 if by_memory else 0},
+            "display_icon": "gpu1",
+        }
+
+    async def extra_info(self) -> dict[str, Any]:
+        return {"cuda_support": False} if self._problem else {"cuda_support": True, **self._driver.versions}
+
+    async def get_node_hwinfo(self) -> dict[str, Any]:
+        if self._problem:
+            return hwinfo.unavailable(self._problem)
+        try:
+            now = await self._now()
+            return hwinfo.hardware_info(self._inventory, now, self._allocator.leases.state.scan().claims)
+        except ProvisionError as error:
+            return hwinfo.unavailable(str(error))
+
+    async def list_devices(self) -> list[CudaDevice]:
+        return [self._device(gpu) for gpu in self._inventory.gpus]
+
+    def _device(self, gpu: Gpu) -> CudaDevice:
+        return CudaDevice(gpu, self._driver.multiprocessors.get(gpu.index, 0))
+
+    async def available_slots(self) -> dict[Any, Decimal]:
+        """The agent asks every 30 seconds, which is how the manager learns what `provision` has taken."""
+        amount = 0
+        if not self._problem:
+            await self._allocator.sweep()
+            try:
+                amount = self._inventory.available(await self._now(), self._allocator.leases.state.scan())
+            except ProvisionError as error:
+                log.warning("offering no GPUs for now: %s", error)
+        return {self.slot_types[0][0]: Decimal(amount)}
+
+    async def create_alloc_map(self) -> Any:
+        return self._allocator.new_map()
+
+    async def restore_from_container(self, container: Any, alloc_map: Any) -> None:
+        if saved := await asyncio.to_thread(read_kernel, self._inventory, container.backend_obj):
+            kernel = container.labels.get(engine.KERNEL_LABEL) or container.id
+            self._allocator.restore(alloc_map, kernel, saved.booking, saved.folder)
+
+    async def generate_docker_args(self, docker: object, device_alloc: Allocation) -> dict[str, Any]:
+        uuids = self._inventory.uuids(booking_of(self._inventory, device_alloc))
+        if not uuids:
+            return {}
+        return engine.container_settings(self._engine, () if self._inventory.machine.simulated else uuids)
+
+    async def generate_mounts(self, source_path: Path, device_alloc: Allocation) -> list[Any]:
+        """`source_path`, SCRATCH/KERNEL/config/cuda, is the plugin's first sight of the kernel's id."""
+        booking = booking_of(self._inventory, device_alloc)
+        if not booking.gpus:
+            return []
+        script = write_launcher(source_path)
+        lease = self._allocator.leases.assign(source_path.parent.parent.name, booking, source_path)
+        write_plan(source_path, lease.session, self._inventory.machine, booking.gpus, None)
+        self._unplaced[source_path] = lease
+        return [MountInfo(MountTypes.BIND, script, Path(PROGRAM))]
+
+    async def get_docker_networks(self, device_alloc: Allocation) -> list[str]:
+        """None, but this is the one call after the agent has written down a kernel's cores."""
+        for folder, lease in list(self._unplaced.items()):
+            if cpus := read_cpus(folder.parent):
+                with contextlib.suppress(OSError):  # another kernel's, which is being cleaned up
+                    write_plan(folder, lease.session, self._inventory.machine, lease.booking.gpus, cpus)
+            if cpus or not folder.exists():
+                del self._unplaced[folder]
+        return []
+
+    async def get_hooks(self, distro: str, arch: str) -> list[Path]:
+        return []
+
+    async def get_attached_devices(self, device_alloc: Allocation) -> list[dict[str, Any]]:
+        booking = booking_of(self._inventory, device_alloc)
+        devices = [self._device(self._inventory.machine.gpu(index)) for index in booking.gpus]
+        return [
+            {
+                "device_id": device.device_id,
+                "model_name": device.model_name,
+                "data": {
+                    "smp": device.processing_units,
+                    "mem": BinarySize(booking.share or device.memory_size),
+                },
+            }
+            for device in devices
+        ]
+
+    async def generate_resource_data(self, device_alloc: Allocation) -> dict[str, str]:
+        if self._problem:
+            return {}
+        gpus = booking_of(self._inventory, device_alloc).gpus
+        return {
+            "CUDA_GLOBAL_DEVICE_IDS": ",".join(f"{inside}:{index}" for inside, index in enumerate(gpus)),
+            "CUDA_RESOURCE_VIRTUALIZED": "0",
+        }
+
+    async def gather_node_measures(self, ctx: object) -> list[Any]:
+        gpus = []
+        with self._skipping_metrics():
+            now = await self._now()
+            gpus = [now.gpu(gpu.index) for gpu in self._inventory.gpus]
+        return metrics.node_measures([gpu for gpu in gpus if not gpu.fault or gpu.memory_used is not None])
+
+    async def gather_container_measures(self, ctx: object, container_ids: Sequence[str]) -> list[Any]:
+        with self._skipping_metrics():
+            described = await engine.describe_containers(container_ids) if self._engine else {}
+            bookings = {}
+            for container, description in described.items():
+                with contextlib.suppress(FileNotFoundError):  # it is being cleaned up
+                    if saved := await asyncio.to_thread(read_kernel, self._inventory, description):
+                        bookings[container] = saved.booking
+            return metrics.container_measures(await self._now(), bookings)
+        return []
+
+    async def gather_process_measures(self, ctx: object, pid_map: Mapping[int, str]) -> list[Any]:
+        if pid_map and not self._problem:
+            with self._skipping_metrics():
+                percent = await asyncio.to_thread(process_utilization, self._inventory.machine)
+                return metrics.process_measures(await self._now(), percent, pid_map)
+        return []
+
+    @contextlib.contextmanager
+    def _skipping_metrics(self) -> Iterator[None]:
+        try:
+            yield
+        except ProvisionError as error:
+            log.warning("no GPU metrics this time: %s", error)
+
+    async def _now(self) -> Machine:
+        """In a thread, since waking an idle driver can take seconds."""
+        machine = self._inventory.machine
+        return await asyncio.to_thread(refresh_usage, machine) if machine.gpus else machine
