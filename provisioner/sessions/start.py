@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..choose import Choice, choose, idle
+from ..doctor.preflight import preflight
 from ..launch.agent.linux import boot_time
 from ..launch.container.address import find_engine
 from ..launch.container.task import ContainerTask, read_settings, write_settings
@@ -51,7 +52,7 @@ def plan_for(situation: Situation, claim: Claim, choice: Choice) -> Plan:
     plan = make_plan(
         claim.session, claim.port or 0, situation.machine, choice.selection, launch, situation.context
     )
-    return replace(plan, warnings=(*situation.warnings, *plan.warnings))
+    return replace(plan, warnings=(*situation.warnings, *plan.warnings, *preflight(situation, plan)))
 
 
 def preview(situation: Situation) -> tuple[Plan, Choice]:
