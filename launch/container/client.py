@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import os
 import signal
+from collections.abc import Iterator
 
 from ...topology.errors import ProvisionError
 from ..agent.job import say
 from ..python import CLAIM_VARIABLE
 from .join import Visit
 from .task import ContainerTask
+
+
+@contextlib.contextmanager
+def _quick_import() -> Iterator[None]:
+    """Importing aiohttp parses all of the system's certificates, of which a Unix socket needs none."""
+    saved = dict(os.environ)
+    os.environ["SSL_CERT_FILE"] = os.devnull
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
+    del os.environ["SSL_CERT_FILE"]
+    os.environ.update(saved)
 
 
 def main() -> None:
@@ -25,7 +41,8 @@ def main() -> None:
         if task.action == "join":
             code = join().wait()
         else:
-            from .lifecycle import carry_out  # aiodocker is slow to import, and joining does not need it
+            with _quick_import():
+                from .lifecycle import carry_out  # joining does not need aiodocker
 
             code = carry_out(task, join)
     except ProvisionError as error:
