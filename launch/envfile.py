@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import codecs
+import itertools
 import re
+import shlex
 from collections.abc import Iterable, Mapping
 
 from ..topology.errors import InputError
+from ..topology.units import printable
+from .agent.job import say
 
 LARGEST_FILE = 1 << 20
 _LONGEST_VARIABLE = 128 * 1024 - 2  # what Linux lets a program be started with
@@ -34,30 +38,35 @@ def parse_variables(
 
 
 def read_env_file(path: str, inherited: Mapping[str, str]) -> dict[str, str]:
-    """Docker's format. `export`, and quotes around a whole value, are read as a shell would read them."""
+    """Docker's format, where a value is the rest of its line. A line with `export` is read as a shell's."""
     variables = {}
     for number, raw in enumerate(re.split(r"\r\n|\r|\n", _read_text(path)), 1):
         line = raw.strip().lstrip("\ufeff")
         if not line or line.startswith("#"):
             continue
-        name, equals, value = (part.strip() for part in re.sub(r"^export\s+", "", line).partition("="))
         where = f"{path}, line {number}"
-        variables.update(parse_variables([name + equals + _unquoted(value, where)], inherited, where))
+        entries = _exported(line, where) if re.match(r"export\s", line) else [_literal(line, where)]
+        variables.update(parse_variables(entries, inherited, where))
     return variables
 
 
-def _unquoted(value: str, where: str) -> str:
-    if not value.startswith(("'", '"')):
-        return value
-    if quoted := re.fullmatch(r"'([^']*)'(?:\s+#.*)?", value):
-        return quoted[1]
-    if quoted := re.fullmatch(r'"((?:[^"\\]|\\.)*)"(?:\s+#.*)?', value):
-        return re.sub(
-            r'\\([\\"$`nr])', lambda escape: {"n": "\n", "r": "\r"}.get(escape[1], escape[1]), quoted[1]
+def _literal(line: str, where: str) -> str:
+    name, equals, value = (part.strip() for part in line.partition("="))
+    if re.search(r"""^["']|\s#""", value):
+        say(
+            f"warning: {where}: as in docker run, quotes and # are part of the value of {printable(name)}; "
+            "put `export` before the line to have it read as a shell would"
         )
-    if value[0] not in value[1:]:
-        raise InputError(f"{where}: the quote is not closed; a value must stay on one line")
-    return value
+    return name + equals + value
+
+
+def _exported(line: str, where: str) -> list[str]:
+    lexer = shlex.shlex(line.removesuffix(";"), posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    try:
+        return list(itertools.takewhile(lambda word: not word.startswith("#"), lexer))[1:]
+    except ValueError:
+        raise InputError(f"{where}: a quote is not closed; a value must stay on one line") from None
 
 
 def _read_text(path: str) -> str:

@@ -106,7 +106,7 @@ CLEAN = "# tuning\nA=1\nB=two words\nPASSED\n"
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("\n", "  \n\n  ").encode(),
-        b'export A = 1\nB="two words" # why\nexport PASSED\nABSENT',
+        b'A = 1\nexport B="two words" # why\nexport PASSED\nABSENT',
     ],
 )
 def test_env_files_as_people_save_them(tmp_path, data):
@@ -122,7 +122,7 @@ def test_env_files_as_people_save_them(tmp_path, data):
     ("data", "cause"),
     [
         (b"A=1\nnot a variable", "line 2"),
-        (b'A="open\n', "not closed"),
+        (b'export A="open\n', "not closed"),
         (b"A=1\nB=\xe9", "line 2"),
         (None, "limit"),
     ],
@@ -131,3 +131,10 @@ def test_damaged_env_files(tmp_path, data, cause):
     (tmp_path / "env").write_bytes(data or b"#" * (LARGEST_FILE + 1))
     with pytest.raises(InputError, match=cause):
         read_env_file(str(tmp_path / "env"), {})
+
+
+def test_env_file_values_are_literal_as_in_docker(provision, tmp_path):
+    (tmp_path / "env").write_text('A="kept"\nB=1 # kept\nC=a#b\n')
+    result = provision("--env-file", "env", "--", "printenv", "A", "B", "C")
+    assert result.stdout == '"kept"\n1 # kept\na#b\n'
+    assert [f"line {number}" in result.stderr for number in (1, 2, 3)] == [True, True, False]

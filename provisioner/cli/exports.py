@@ -32,6 +32,6 @@ def _for_dotenv(value: str) -> str:
     """Bare where that is safe, since `docker run --env-file` would keep the quotes."""
     if re.fullmatch(r"[\w@%+=:,./-]*", value):
         return value
-    if not re.search(r"['\\\r\n]", value):
+    if not re.search(r"['\\]", value):
         return f"'{value}'"
-    return '"' + re.sub(r'([\\"$`])', r"\\\1", value).replace("\n", "\\n").replace("\r", "\\r") + '"'
+    return '"' + re.sub(r'([\\"$`])', r"\\\1", value) + '"'

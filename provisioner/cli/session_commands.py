@@ -79,7 +79,7 @@ def show(word: str, topology: str | None, as_json: bool) -> None:
 @options.topology_option
 @options.json_option
 def env(word: str, dialect: str, topology: str | None, as_json: bool) -> None:
-    """Print a session's variables, for: eval "$(provision env ID)"."""
+    """Print a session's variables. Use them so: eval "$(provision env ID)"."""
     from ..launch.options import LaunchOptions
     from ..sessions.discover import discover_for_exec
     from ..sessions.start import plan_of_session
@@ -201,7 +201,7 @@ def release(words: tuple[str, ...], force: bool, topology: str | None, quiet: bo
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 @click.pass_context
 def completion(context: click.Context, shell: str) -> None:
-    """Print shell completion, for: eval "$(provision completion bash)"."""
+    """Print a shell's completion script. Use it so: eval "$(provision completion bash)"."""
     from click.shell_completion import get_completion_class
 
     kind = get_completion_class(shell)

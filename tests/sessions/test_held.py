@@ -4,7 +4,6 @@ import subprocess
 
 import pytest
 
-from provisioner.launch.envfile import read_env_file
 from tests.sessions.jobs import stop, until_stopped
 from tests.support.command import PROGRAM, eventually, written
 from tests.support.needs import need_program
@@ -55,10 +54,14 @@ def test_env_is_safe_to_eval(provision, tmp_path, shell):
     assert result.stdout == f"0,3\n{AWKWARD}\n" and not (tmp_path / "hacked").exists()
 
 
-def test_dotenv_reads_back(provision, tmp_path):
-    session = provision.hold("-e", f"TEXT={AWKWARD}", "-e", "SPACED=a b")
+def test_dotenv_is_bare_where_it_can_be_and_quoted_where_it_must(provision, tmp_path):
+    session = provision.hold("--gpus", 2, "-e", f"TEXT={AWKWARD}", "-e", "SPACED=a $b")
     (tmp_path / "vars").write_text(provision("env", session, "--format", "dotenv").stdout)
-    assert read_env_file(str(tmp_path / "vars"), {}) == provision.json("env", session)["env"]
+    assert "CUDA_VISIBLE_DEVICES=0,3" in (tmp_path / "vars").read_text().splitlines()
+    command = ["sh", "-ac", ". ./vars; printenv TEXT SPACED"]
+    assert (
+        subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout == f"{AWKWARD}\na $b\n"
+    )
 
 
 def test_a_session_ends_at_its_limit_but_not_under_its_process(provision, tmp_path):
