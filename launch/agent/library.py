@@ -72,6 +72,31 @@ def library_settings(library: Library, env: Mapping[str, str]) -> dict[str, str]
     return settings
 
 
+def plugin_paths(library: Library, env: Mapping[str, str]) -> dict[str, str]:
+    """The file that this library would open for each of its plugins, which may be another release's."""
+    folders = [*elf.own_folders(elf.read_linkage(library.path), env), library.folder, *elf.system_folders()]
+    files = {f"bootstrap_{plugin}": f"nvshmem_bootstrap_{plugin}.so.3" for plugin in _BOOTSTRAP_PLUGINS}
+    for path in glob.glob(os.path.join(glob.escape(library.folder), "nvshmem_transport_*.so.*")):
+        match = re.fullmatch(r"nvshmem_(transport_\w+)\.so\.[0-9]+", os.path.basename(path))
+        if match:
+            files[match[1]] = match[0]
+    paths = {}
+    for plugin, default in sorted(files.items()):
+        file = env.get(f"NVSHMEM_{plugin.upper()}_PLUGIN") or default
+        paths[plugin] = file if "/" in file else elf.first_in(folders, file) or file
+    return paths
+
+
+def cuda_builds(library: Library) -> list[int]:
+    """The CUDA major that it was built for. Two, where both wheels were installed over each other."""
+    packaged = re.search(r"/nvshmem/([0-9]{2})$", os.path.dirname(os.path.realpath(library.path)))
+    if packaged:
+        return [int(packaged[1])]
+    site, layout, _ = library.folder.rpartition("/nvidia/nvshmem/lib")
+    wheels = glob.glob(f"{glob.escape(site)}/nvidia_nvshmem_cu[0-9][0-9]-*.dist-info") if layout else []
+    return sorted({int(os.path.basename(wheel).partition("-")[0][-2:]) for wheel in wheels})
+
+
 def programs_in(command: Sequence[str], env: Mapping[str, str], cwd: str | None = None) -> list[str]:
     """The command's program and those that it names, as `mpirun python` or `env A=1 ./app` do."""
     programs = []
@@ -130,10 +155,11 @@ def _version(path: str) -> tuple[int, ...] | None:
     numbers = re.search(r"\.so\.([0-9]+)\.([0-9]+)\.([0-9]+)$", os.path.realpath(path))
     if numbers:
         return tuple(map(int, numbers.groups()))
-    header = os.path.join(os.path.dirname(path), "..", "include", "non_abi", "nvshmem_version.h")
+    # Its folder there differs between releases.
+    headers = glob.glob(os.path.join(glob.escape(os.path.dirname(path)), "../include/*/nvshmem_version.h"))
     try:
-        with open(header, errors="replace") as file:
+        with open(min(headers), errors="replace") as file:
             parts = dict(re.findall(r"define\s+NVSHMEM_VENDOR_(\w+)_VERSION\s+([0-9]+)", file.read()))
         return int(parts["MAJOR"]), int(parts["MINOR"]), int(parts["PATCH"])
-    except (OSError, KeyError):
+    except (OSError, KeyError, ValueError):
         return None

@@ -9,8 +9,10 @@ import click
 
 from ..topology.errors import InputError
 from . import options, session_commands
+from .doctor import doctor
 from .ls import ls
 from .topo import topo
+from .verify import verify
 
 _COMMAND = "provision.command"
 _INHERITED_BY_SUBCOMMANDS = ("topology", "as_json", "quiet")
@@ -79,5 +81,5 @@ def provision(context: click.Context, /, **values: Any) -> int:
     return run(values, context.meta.get(_COMMAND))
 
 
-for _command in (ls, topo, *session_commands.COMMANDS):
+for _command in (ls, topo, doctor, verify, *session_commands.COMMANDS):
     provision.add_command(_command)

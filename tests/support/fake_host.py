@@ -30,11 +30,28 @@ class FakeHost:
         self.init_error = 0
         self.driver_version = "580.65.06"
         self.cuda_version = 13000
+        self.cuda_error = 0  # of cuInit
+        self.dma_buf = False
         self.process_names = {}  # by pid
         self.root = FakeRoot(self.folder / "root")
         self.root.add_machine(self.machine)
         (self.folder / "lib").mkdir()
         (self.folder / "lib/libnvidia-ml.so.1").write_bytes(library_bytes())
+        (self.folder / "lib/libcuda.so.1").write_bytes(library_bytes("fake_cuda.c", "libcuda.so.1"))
+
+    def add_system_software(self):
+        """What a well-kept host has besides the hardware. Its device files do not exist for a container."""
+        self.root.write(
+            "proc/driver/nvidia/version", f"NVRM version: NVIDIA UNIX  {self.driver_version}  Tue"
+        )
+        self.root.write("proc/driver/nvidia/params", 'RegistryDwords: "PeerMappingOverride=1;"')
+        self.root.write("dev/kmsg", "6,1,0,-;NVRM: loading NVIDIA UNIX Kernel Module")
+        self.root.write("sys/module/nvidia_peermem/version", self.driver_version)
+        for number in range(len(self.machine.nics)):
+            self.root.write(f"dev/infiniband/uverbs{number}", "")
+        if any(gpu.clique for gpu in self.machine.gpus):
+            self.root.write("dev/nvidia-caps-imex-channels/channel0", "")
+        return self
 
     def _gpu(self, spec):
         links = {peer.index: self.machine.link(spec.index, peer.index) for peer in self.machine.gpus}
@@ -57,6 +74,7 @@ class FakeHost:
         return {
             "LD_LIBRARY_PATH": ":".join(filter(None, libraries)),
             "FAKE_NVML": str(self.folder / "nvml"),
+            "FAKE_CUDA": f"{self.cuda_error} {self.cuda_version} {len(self.gpus)} {int(self.dma_buf)}",
             "PROVISION_SYSROOT": str(self.root.path),
             "PROVISION_TOPOLOGY": "",
         }

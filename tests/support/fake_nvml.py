@@ -55,11 +55,11 @@ class FakeGpu:
 
 
 @functools.cache
-def library_bytes():
+def library_bytes(source_name="fake_nvml.c", soname="libnvidia-ml.so.1"):
     with tempfile.TemporaryDirectory() as folder:
-        built = Path(folder, "libnvidia-ml.so.1")
-        source = Path(__file__).with_suffix(".c")
-        options = ["-shared", "-fPIC", "-Wall", "-Wl,-soname,libnvidia-ml.so.1"]
+        built = Path(folder, soname)
+        source = Path(__file__).with_name(source_name)
+        options = ["-shared", "-fPIC", "-Wall", f"-Wl,-soname,{soname}"]
         subprocess.run([need_program("cc"), *options, "-o", built, source], check=True)
         return built.read_bytes()
 

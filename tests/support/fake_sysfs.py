@@ -66,6 +66,7 @@ class FakeRoot:
         }
         for name, value in files.items():
             self.write(folder / name, value)
+        (self.path / folder / "config").write_bytes(bytes(256))  # no extended capabilities
         self.link(f"sys/bus/pci/devices/{folder.name}", folder)
 
     def add_nic(self, name, bus_id, ports=("4: ACTIVE",), gigabits=200, link_layer="InfiniBand"):

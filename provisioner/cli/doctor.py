@@ -1,0 +1,106 @@
+"""`provision doctor`."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..topology.errors import InputError, UnavailableError
+from ..topology.units import printable
+from . import options
+from .output import print_json
+
+if TYPE_CHECKING:
+    from ..launch.ranks.detect import LauncherRank
+    from ..request import Request
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--log",
+    metavar="FILE",
+    type=click.Path(readable=False, allow_dash=True),
+    help="Explain a failed job's output instead; - is standard input.",
+)
+@click.option("--gpus", metavar="N|all", help="How many GPUs the job takes. Default all.")
+@click.option("--gpu-ids", metavar="LIST", multiple=True, help="Check only these GPUs: indices or UUIDs.")
+@click.option("--exclude", metavar="LIST", multiple=True, help="Leave these GPUs out.")
+@click.option("--nvshmem", is_flag=True, hidden=True)  # so that a job's own line can follow `doctor`
+@click.option("--heap", metavar="SIZE", help="The symmetric heap that must fit.")
+@click.option("--bind", type=click.Choice(["cpu", "numa", "none"]), help="How the job is bound.")
+@options.process_options
+@options.container_options
+@options.topology_option
+@options.json_option
+@options.quiet_option
+@click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[-- COMMAND...]")
+def doctor(log: str | None, command: tuple[str, ...], as_json: bool, quiet: bool, **values: Any) -> int:
+    """Find why NVSHMEM would fail here. It only reads, and COMMAND is inspected but never run.
+
+    \b
+      provision doctor                    this host
+      provision doctor --image IMG        the inside of the job's container
+      provision doctor -- ./app           the NVSHMEM that this program would load
+      mpirun -N 1 provision doctor        every host
+      provision doctor --log job.out      the earliest cause in a failed job's output
+
+    Exit code: 0 if no check failed, 1 if one did, 125 with no working driver.
+    """
+    if log is not None:
+        if command or any(value for name, value in values.items() if name != "topology"):
+            raise InputError("--log reads one file and checks nothing else; give it only --json or --quiet")
+        return _explain(log, as_json)
+
+    from ..doctor.ranks import finishing_together
+    from ..launch.ranks.detect import detect_rank
+    from ..request import parse_request
+
+    request, rank = parse_request(values, command or None), detect_rank(os.environ)
+    with finishing_together(rank):
+        return 0 if rank and rank.local_rank else _examine(request, rank, as_json, quiet)
+
+
+def _explain(log: str, as_json: bool) -> int:
+    from ..doctor.log import explain_log, read_log
+    from .findings import any_failed, verdict_documents, verdict_lines
+
+    verdicts = explain_log(read_log(log), "standard input" if log == "-" else log)
+    if as_json:
+        print_json({"format": 1, "checks": verdict_documents(verdicts)})
+    else:
+        click.echo("\n".join(verdict_lines(verdicts, only_problems=False)))
+    return int(any_failed(verdicts))
+
+
+def _examine(request: Request, rank: LauncherRank | None, as_json: bool, quiet: bool) -> int:
+    from ..doctor.examine import gather, judge
+    from .findings import any_failed, tally, verdict_documents, verdict_lines
+
+    facts = gather(request, rank)
+    verdicts, host, container = judge(facts), os.uname().nodename, request.launch.container
+    if as_json:
+        document = {
+            "format": 1,
+            "host": host,
+            "simulated": facts.machine.simulated,
+            "image": container and container.image,
+            "checks": verdict_documents(verdicts),
+        }
+        # A launcher mixes the hosts' output line by line.
+        click.echo(json.dumps(document, indent=None if rank else 2))
+    else:
+        lines = verdict_lines(verdicts, only_problems=quiet)
+        if not quiet:
+            subject = f"{facts.machine.source} (simulated)" if facts.machine.simulated else "this machine"
+            subject += f", image {container.image}" if container else ""
+            lines.append(printable(f"{subject}: {tally(verdicts)}"))
+        if lines:
+            click.echo("\n".join(f"{printable(host)}: {line}" if rank else line for line in lines))
+    return (
+        UnavailableError.exit_code
+        if isinstance(facts.driver, UnavailableError)
+        else int(any_failed(verdicts))
+    )

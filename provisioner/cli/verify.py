@@ -1,0 +1,134 @@
+"""`provision verify`."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..topology.errors import InputError
+from ..topology.units import parse_duration
+from . import options
+from .output import columns, print_json, tell
+
+if TYPE_CHECKING:
+    from ..launch.plan import Plan
+    from ..verify.bandwidth import Rate
+    from ..verify.stages import Result
+
+MOST_PES = 64
+_OUTPUT_SHOWN = 30
+
+
+@click.command()
+@options.gpu_options
+@click.option("--nvshmem", is_flag=True, hidden=True)  # so that a job's own options can follow `verify`
+@options.process_options
+@options.launch_options
+@click.option("--stage-time", metavar="DURATION", default="2m", help="Each stage's time limit. Default 2m.")
+@click.option(
+    "--python", metavar="PROGRAM", help="The Python that has CuPy. Default this one, or an image's python3."
+)
+@options.container_options
+@options.topology_option
+@options.json_option
+@options.quiet_option
+def verify(stage_time: str, python: str | None, as_json: bool, quiet: bool, **values: Any) -> int:
+    """Lease GPUs as a job would, and prove with a real NVSHMEM program that they work.
+
+    The stages are the bootstrap, the symmetric heap, put and get between every pair, and bandwidth.
+    There is a PE per GPU unless -n says otherwise. On a simulated machine only the bootstrap runs.
+
+    Exit code: 0 if no stage failed, 1 if one did; as for a job if the GPUs cannot be had.
+    """
+    from ..doctor.probe import probe_command, run_captured, with_launch, without_program_entrypoint
+    from ..launch.ranks.detect import detect_rank
+    from ..leases.claim import JOB
+    from ..request import parse_request
+    from ..sessions.discover import discover
+    from ..sessions.start import open_session
+    from ..verify.stages import Run, judge
+    from .findings import any_failed
+    from .run import Style, announce
+
+    try:
+        seconds = parse_duration(stage_time)
+    except InputError as error:
+        raise InputError(f"--stage-time: {error}") from None
+    if values["launcher"] not in (None, "auto", "none"):
+        raise InputError(f"verify starts its own PEs, so --launcher {values['launcher']} does not apply")
+    if values["launcher"] != "none" and (rank := detect_rank(os.environ)) and rank.size > 1:
+        raise InputError(
+            f"verify starts its own PEs on one host, but {rank.launcher} started {rank.size} of it; "
+            "run it alone, or with one rank a host and --launcher none"
+        )
+    in_image = values["image"] is not None
+    command = probe_command(python or ("python3" if in_image else sys.executable), "verify_pe", in_image)
+    request = parse_request({**values, "nvshmem": True, "nproc": values["nproc"] or "gpu"}, command)
+    situation = discover(request)
+    gpus = situation.need.count
+    if (pes := request.launch.pe_count(gpus)) > MOST_PES:
+        raise InputError(f"verify tries every pair, and {pes} PEs are past its limit of {MOST_PES}")
+    settings = {
+        "stage_time": seconds,
+        "heap": request.launch.heap,
+        "timed_pes": min(pes, max(gpus, 2)),  # further PEs would only measure the same links again
+        "on_gpus": not situation.machine.simulated,
+    }
+    situation = without_program_entrypoint(with_launch(situation, command=(*command, json.dumps(settings))))
+    session = open_session(situation, JOB, None if quiet else lambda wait: tell(f"waiting: {wait.reason}"))
+    announce(session, Style(quiet or as_json))
+    placed = [rank.placement.gpu for rank in session.plan.ranks]
+    result = judge(Run(situation.machine, placed, seconds, *run_captured(session)))
+    _print(result, session.plan, as_json, quiet)
+    return int(any_failed(result.stages))
+
+
+def _print(result: Result, plan: Plan, as_json: bool, quiet: bool) -> None:
+    from .findings import any_failed, tally, verdict_documents, verdict_lines
+
+    if any_failed(result.stages) and result.output:
+        left_out = len(result.output) - _OUTPUT_SHOWN
+        more = [f"... and {left_out} more lines"] if left_out > 0 else []
+        tell("\n  ".join(["the job printed:", *result.output[:_OUTPUT_SHOWN], *more]))
+    if as_json:
+        print_json(
+            {
+                "format": 1,
+                "id": plan.id,
+                "simulated": plan.simulated,
+                "gpus": list(plan.gpus),
+                "pes": len(plan.ranks),
+                "warnings": list(plan.warnings),
+                "stages": verdict_documents(result.stages),
+                "bandwidth": [asdict(rate) for rate in result.rates],
+            }
+        )
+        return
+    lines = verdict_lines(result.stages, only_problems=False)
+    if result.rates:
+        lines += [
+            "",
+            "GB/s from row to column, measured / model; ! marks a slow pair",
+            *_matrix(result.rates),
+        ]
+    click.echo("\n".join(lines if quiet else [*lines, tally(result.stages)]))
+
+
+def _matrix(rates: Sequence[Rate]) -> list[str]:
+    gpus = {rate.from_pe: rate.from_gpu for rate in rates}
+    shared = len(set(gpus.values())) < len(gpus)
+    names = {pe: f"PE {pe}" if shared else f"GPU {gpu}" for pe, gpu in gpus.items()}
+    cells = {
+        (rate.from_pe, rate.to_pe): f"{rate.measured:.1f} / {f'{rate.model:.0f}' if rate.model else '?'}"
+        + " !" * rate.slow
+        for rate in rates
+    }
+    return columns(
+        [["", *names.values()], *([names[a], *(cells.get((a, b), "-") for b in names)] for a in names)]
+    )

@@ -1,0 +1,56 @@
+"""The machine as a launch would see it, with what else the driver tells of its health."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import pynvml
+
+from ..topology.model import Gpu, Machine
+from ..topology.sources import live
+from ..topology.sources.live_links import Fabric, read_fabric, read_ports, working_links
+from ..topology.sources.live_usage import repair_is_pending
+from ..topology.sources.nvml import Device, ask, devices, open_nvml
+
+
+@dataclass(frozen=True)
+class GpuState:
+    links_up: int | None
+    links_present: int | None
+    switched: bool
+    fabric: Fabric | None
+    lanes: int | None
+    most_lanes: int | None
+    repair_pending: bool
+
+
+@dataclass(frozen=True)
+class Driver:
+    version: str | None
+    cuda_version: int | None  # 12040 is 12.4
+    gpus: Mapping[int, GpuState]
+
+
+def read_driver() -> tuple[Machine, Driver]:
+    # Kept open throughout, since starting NVML can take seconds.
+    with open_nvml():
+        machine = live.discover()
+        states = {
+            device.index: _state(device, gpu) for device, gpu in zip(devices(), machine.gpus, strict=False)
+        }
+        version, cuda = ask("SystemGetDriverVersion"), ask("SystemGetCudaDriverVersion")
+        return machine, Driver(version.value, cuda.value, states)
+
+
+def _state(device: Device, gpu: Gpu) -> GpuState:
+    links, ports = working_links(device, gpu.compute_capability), read_ports(device, gpu)
+    return GpuState(
+        links_up=None if links is None else len(links),
+        links_present=device.field(pynvml.NVML_FI_DEV_NVLINK_LINK_COUNT),
+        switched=bool(ports and ports.to_switches),
+        fabric=read_fabric(device),
+        lanes=device.get("GetCurrPcieLinkWidth"),
+        most_lanes=device.get("GetMaxPcieLinkWidth"),
+        repair_pending=repair_is_pending(device),
+    )

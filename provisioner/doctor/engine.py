@@ -1,0 +1,89 @@
+"""The container engine, and the inside of the container that a job would get."""
+
+from __future__ import annotations
+
+import glob
+import shutil
+from dataclasses import replace
+
+from ..choose import choose, idle
+from ..launch.agent.entry import reports_in, without_reports
+from ..launch.agent.linux import boot_time
+from ..launch.agent.survey import Survey
+from ..launch.container.address import find_engine
+from ..launch.context import discover_context
+from ..leases.claim import JOB, Claim
+from ..leases.folder import StateFolder
+from ..need import Need
+from ..request import Request
+from ..sessions.discover import Situation
+from ..sessions.lease import Lease, new_session_id
+from ..sessions.start import settle
+from ..topology.errors import UnavailableError
+from ..topology.model import Machine
+from ..topology.sources.sysfs import host_root
+from .findings import Verdict, fail, ok, skip, warn
+from .probe import probe_command, run_captured, without_program_entrypoint
+
+INSTALL_TOOLKIT = "install the NVIDIA Container Toolkit; for Podman, also run: nvidia-ctk cdi generate"
+_TIME_LIMIT = 120.0
+
+
+def look_at_engine(simulated: bool) -> Verdict:
+    """With no --image nobody has asked for a container, so a lack is only noted."""
+    try:
+        path = find_engine()
+        from ..launch.container.engine import run_blocking
+
+        name = run_blocking(_engine_name(path, not simulated))
+    except UnavailableError as error:
+        found, _, fix = str(error).partition("; ")
+        return skip(f"needed only for --image: {found}", fix or None)
+    specs = [spec for folder in ("etc", "run") for spec in glob.glob(f"{host_root()}/{folder}/cdi/nvidia*")]
+    if not (simulated or specs or (name == "Docker" and shutil.which("nvidia-container-runtime-hook"))):
+        return skip(f"needed only for --image: {name} at {path} shows no way to pass GPUs", INSTALL_TOOLKIT)
+    return ok(f"{name} answers at {path}")
+
+
+async def _engine_name(path: str, needs_gpus: bool) -> str:
+    from ..launch.container.engine import connect, engine_facts
+
+    async with connect(path) as docker:
+        return "Podman" if (await engine_facts(docker, path, needs_gpus)).podman else "Docker"
+
+
+def survey_image(request: Request, machine: Machine, need: Need) -> tuple[Survey | None, Verdict]:
+    """Through the stages of any job, but with a claim on no GPU: the survey computes on none."""
+    assert request.launch.container
+    image = request.launch.container.image
+    mode = "no-cuda" if machine.simulated else "cuda"
+    command = (*probe_command("python3", "survey", True), mode, *(request.launch.command or ["python3"]))
+    launch = replace(request.launch, command=command, nproc=None, nvshmem=False, launcher="none", grace=1)
+    state = StateFolder()
+    try:
+        situation = Situation(
+            Request(launch=launch), state, machine, need, discover_context(launch, need.count)
+        )
+        situation = without_program_entrypoint(situation)
+        choice = choose(idle(machine), need, [])
+        held = state.publish(
+            Claim(new_session_id(), JOB, (), ends=boot_time() + _TIME_LIMIT, program="doctor")
+        )
+        outcome, output = run_captured(settle(situation, Lease(held, choice)))
+    except UnavailableError as error:
+        found, _, fix = str(error).partition("; ")
+        return None, fail(found, fix or "a job in this image would fail in the same way")
+    for document in reports_in(output):
+        return Survey.from_document(document), ok(f"a container of {image} starts")
+    said = " ".join(without_reports(output)[-3:]).removeprefix("provision: error: ")[:600]
+    if outcome.code == 127 or "python3" in said:
+        return None, warn(
+            f"{image} has no python3 to look with: {said}", "add Python 3.8 or later; -n needs it too"
+        )
+    if outcome.code == 125:
+        return None, fail(said, "a job in this image would fail in the same way")
+    how = f"ran for {_TIME_LIMIT:g} s" if outcome.reason == "timeout" else f"ended with code {outcome.code}"
+    return None, fail(
+        f"the container {how} without running the checks: {said or 'it printed nothing'}",
+        "the image needs Python 3.8 or later; if its ENTRYPOINT is a program, add --entrypoint ''",
+    )

@@ -1,0 +1,66 @@
+"""Run one of the agent's modules as a job, on the host or in an image, and collect what it prints."""
+
+from __future__ import annotations
+
+import os
+import signal
+import tempfile
+from dataclasses import replace
+from typing import Any
+
+from ..launch.agent.entry import entry_command
+from ..launch.agent.job import Job
+from ..launch.agent.server import MOUNT
+from ..launch.container.address import find_engine
+from ..launch.container.body import AGENT_FILE, ImageFacts, setup_and_program
+from ..launch.container.spec import plan_container
+from ..sessions.discover import Situation
+from ..sessions.running import Outcome, Streams, signals_held
+from ..sessions.start import OpenSession, start_job, withdrawn_on_failure
+
+_MOST_OUTPUT = 64 << 20
+
+
+def probe_command(python: str, module: str, in_container: bool) -> list[str]:
+    return entry_command(python, module, f"{MOUNT}/{AGENT_FILE}" if in_container else None)
+
+
+def with_launch(situation: Situation, **changes: Any) -> Situation:
+    request = situation.request
+    return replace(situation, request=replace(request, launch=replace(request.launch, **changes)))
+
+
+def without_program_entrypoint(situation: Situation) -> Situation:
+    """An ENTRYPOINT that sets things up is kept, as for the job. One that is the job would run in our place."""
+    launch = situation.request.launch
+    if launch.container is None:
+        return situation
+    from ..launch.container.engine import run_blocking
+
+    image = ImageFacts(entrypoint=run_blocking(_entrypoint_of(launch.container.image)))
+    spec = plan_container("", (), Job(launch.command or ()), launch, situation.context)
+    if setup_and_program(spec, image)[0]:
+        return situation
+    return with_launch(situation, container=replace(launch.container, entrypoint=""))
+
+
+async def _entrypoint_of(image: str) -> list[str]:
+    from ..launch.container.engine import connect
+    from ..launch.container.images import inspect_or_pull
+
+    async with connect(find_engine()) as docker:
+        return list(((await inspect_or_pull(docker, image)).get("Config") or {}).get("Entrypoint") or ())
+
+
+def run_captured(session: OpenSession) -> tuple[Outcome, str]:
+    """Both of its output streams, in the order of writing."""
+    with withdrawn_on_failure(session.held):
+        output = tempfile.TemporaryFile("a+b", dir=session.private)  # noqa: SIM115
+    with output, open(os.devnull, "rb") as nothing:
+        streams = Streams({0: nothing.fileno(), 1: output.fileno(), 2: output.fileno()})
+        with signals_held():
+            outcome = start_job(session, streams).wait_relaying_signals()
+        if outcome.code == 128 + signal.SIGINT:
+            raise KeyboardInterrupt
+        output.seek(0)
+        return outcome, output.read(_MOST_OUTPUT).decode(errors="replace")

@@ -1,0 +1,182 @@
+"""From what the PEs reported, and how the job ended, to a verdict on each stage. No I/O."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..doctor.findings import Verdict, fail, ok, skip, together, warn
+from ..doctor.log import sightings
+from ..launch.agent.entry import reports_in, without_reports
+from ..launch.agent.library import HOST_LIBRARY, INSTALL_HINT
+from ..launch.agent.verify_pe import SHUTDOWN, STAGES
+from ..sessions.running import Outcome
+from ..topology.model import Machine
+from ..topology.sources.pcie import normal_bus_id
+from ..topology.units import counted, format_duration, format_size
+from .bandwidth import Rate, compare
+
+_Results = Mapping[int, Mapping[str, Any]]  # by PE
+_SEE_DOCTOR = "run `provision doctor` with the same options, or this again with -e NVSHMEM_DEBUG=INFO"
+_INSTALL_CUPY = (
+    "install it where the job runs (pip install cupy-cuda12x, or -cuda13x), or name a --python that has it"
+)
+_MOST_LISTED = 6
+
+
+@dataclass(frozen=True)
+class Run:
+    machine: Machine
+    gpus: Sequence[int]  # of each PE
+    stage_time: float
+    outcome: Outcome
+    output: str
+
+
+@dataclass(frozen=True)
+class Result:
+    stages: Mapping[str, Verdict]
+    rates: Sequence[Rate]
+    output: Sequence[str]  # what the job printed besides its reports
+
+
+def judge(run: Run) -> Result:
+    reports = list(reports_in(run.output))
+    results = {
+        stage: {each["pe"]: each["result"] for each in reports if each["stage"] == stage and "result" in each}
+        for stage in STAGES
+    }
+    broken, why = _breakdown(run, reports)
+    verdicts: dict[str, Verdict] = {}
+    rates: list[Rate] = []
+    for stage in STAGES:
+        if failed := [name for name, verdict in verdicts.items() if verdict.status == "fail"]:
+            verdicts[stage] = skip(f"the stage {failed[0]} failed")
+        elif stage == broken:
+            verdicts[stage] = why
+        elif stage == "bootstrap":
+            verdicts[stage] = _bootstrap(run, results[stage])
+        elif run.machine.simulated:
+            verdicts[stage] = skip(f"no GPU: {run.machine.source} is a simulated machine")
+        elif stage == "bandwidth":
+            measured = {
+                (a, int(b)): rate for a, row in results[stage].items() for b, rate in row["gb_s"].items()
+            }
+            rates = compare(run.machine, run.gpus, measured)
+            verdicts[stage] = _bandwidth(rates)
+        else:
+            verdicts[stage] = (_heap if stage == "heap" else _put_get)(run, results[stage])
+    if broken == SHUTDOWN:
+        verdicts[SHUTDOWN] = why
+    return Result(verdicts, rates, without_reports(run.output))
+
+
+def _breakdown(run: Run, reports: Sequence[Mapping[str, Any]]) -> tuple[str | None, Verdict]:
+    """The stage in which the program stopped short, if it did, and why."""
+    order = [*STAGES, SHUTDOWN]
+    # Stages are collective: once one PE has begun a stage, the others are through with the one before.
+    stage = max((each["stage"] for each in reports), key=order.index, default=STAGES[0])
+    done = {each["pe"] for each in reports if each["stage"] == stage and "result" in each}
+    last = STAGES[0] if run.machine.simulated else SHUTDOWN
+    if stage == last and len(done) == len(run.gpus) and not run.outcome.code:
+        return None, ok("")
+    fix = _SEE_DOCTOR
+    if errors := [each for each in reports if "error" in each]:
+        error = min(errors, key=lambda each: order.index(each["stage"]))
+        stage, found = error["stage"], f"PE {error['pe']}: {error['error']}"
+        if error["kind"] in ("ImportError", "ModuleNotFoundError"):
+            return stage, fail(f"{found}; the GPU stages need CuPy", _INSTALL_CUPY)
+        if error["kind"] == "OutOfHeap":
+            return stage, fail(found, "ask for a smaller --heap, or raise NVSHMEM_SYMMETRIC_SIZE")
+        if f"{HOST_LIBRARY}: cannot open" in found:
+            return stage, fail(found, INSTALL_HINT)
+    elif run.outcome.reason != "finished":
+        found, fix = f"the session ended ({run.outcome.reason})", "run it again, with a longer --time"
+    elif run.outcome.code == 128 + signal.SIGALRM:
+        waiting = [str(pe) for pe in range(len(run.gpus)) if pe not in done]
+        who = f"PE {', '.join(waiting[:_MOST_LISTED])}" if waiting else "the program"
+        found = f"{who} did not finish within {format_duration(run.stage_time)}"
+        fix = "a hung transfer points to ACS or the IOMMU (see `provision doctor`); a slow one needs --stage-time"
+    elif not reports:
+        found = f"the program did not start (exit code {run.outcome.code})"
+        fix = "it needs Python 3.8 or later (--python); if an image's ENTRYPOINT is a program, add --entrypoint ''"
+    else:
+        found = f"the program ended with code {run.outcome.code}"
+    # The known messages are those of a start, and one that NVSHMEM got past explains nothing later.
+    return stage, _with_cause(run, found, fix) if stage in STAGES[:2] else fail(found, fix)
+
+
+def _with_cause(run: Run, found: str, fix: str) -> Verdict:
+    seen = sightings("\n".join([*without_reports(run.output), found]).encode(errors="replace"))
+    for each in seen:
+        expected = run.machine.simulated and each.signature.name == "cuda"
+        if not expected and each.signature.name != "initialization":
+            return fail(f"{found}\n{each.signature.cause}: {each.text}", each.signature.fix)
+    return fail(found, fix)
+
+
+def _bootstrap(run: Run, results: _Results) -> Verdict:
+    versions = sorted({result["version"] for result in results.values()})
+    return ok(f"NVSHMEM {', '.join(versions)} joined {counted(len(run.gpus), 'PE')} in one world")
+
+
+def _heap(run: Run, results: _Results) -> Verdict:
+    problems = []
+    for pe, result in sorted(results.items()):
+        gpu = run.machine.gpu(run.gpus[pe])
+        if gpu.bus_id and normal_bus_id(result["bus_id"]) != gpu.bus_id:
+            found = f"PE {pe} runs on the GPU at {result['bus_id']}, but has leased GPU {gpu.index} at {gpu.bus_id}"
+            problems.append(
+                fail(found, "look for an ENTRYPOINT or a wrapper that changes CUDA_VISIBLE_DEVICES")
+            )
+        if result["wrong"]:
+            found = (
+                f"PE {pe} read {counted(result['wrong'], 'wrong byte')} from its own heap on GPU {gpu.index}"
+            )
+            problems.append(fail(found, f"see `nvidia-smi -q -d ECC -i {gpu.index}`"))
+    size = format_size(max(result["bytes"] for result in results.values()))
+    limited = any(result["limited"] for result in results.values())
+    note = "; PEs share a GPU without MPS, so most collectives are refused" if limited else ""
+    return together(
+        problems[:_MOST_LISTED], ok(f"each PE has {size} of symmetric memory on its leased GPU{note}")
+    )
+
+
+def _put_get(run: Run, results: _Results) -> Verdict:
+    errors = [
+        f"{operation} from PE {sender} (GPU {run.gpus[sender]}) to PE {pe} (GPU {run.gpus[pe]}): "
+        f"{counted(wrong, 'wrong byte')}, the first at offset {offset}"
+        for pe, result in sorted(results.items())
+        for operation, sender, wrong, offset in result["errors"]
+    ]
+    if errors:
+        more = [f"and {len(errors) - _MOST_LISTED} more"] if errors[_MOST_LISTED:] else []
+        return fail(
+            "\n".join([*errors[:_MOST_LISTED], *more]),
+            "do not compute on these GPUs; over PCIe suspect ACS or the IOMMU (see `provision doctor`)",
+        )
+    count, size = len(run.gpus), format_size(max(result["bytes"] for result in results.values()))
+    between = f"both ways between {counted(count * (count - 1) // 2, 'pair')} of PEs"
+    return ok(
+        f"every byte of {size} arrived, by put and by get, {between if count > 1 else 'within the one PE'}"
+    )
+
+
+def _bandwidth(rates: Sequence[Rate]) -> Verdict:
+    if not rates:
+        return skip("one PE has no pair to measure", "add --gpus 2 or more")
+    slow = [
+        warn(
+            f"GPU {rate.from_gpu} to GPU {rate.to_gpu} ({rate.link or 'unknown link'}) gives {rate.measured:.1f} GB/s, "
+            + (f"where the model has {rate.model:.1f}" if rate.model else "far less than its like"),
+            "`provision doctor` checks links, PCIe width and ACS; other work on these GPUs also slows them",
+        )
+        for rate in sorted(rates, key=lambda rate: rate.measured)
+        if rate.slow
+    ]
+    speeds = [rate.measured for rate in rates]
+    return together(
+        slow[:_MOST_LISTED], ok(f"{min(speeds):.1f} to {max(speeds):.1f} GB/s one way, with no slow pair")
+    )
