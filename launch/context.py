@@ -7,6 +7,7 @@ import os
 import pwd
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ..topology.errors import (
     CommandNotExecutableError,
@@ -18,9 +19,16 @@ from ..topology.errors import (
 from ..topology.sources.sysfs import host_root
 from .agent.adapt import Adaptation, adapt
 from .agent.job import Job, Process, StartError
+from .agent.launchers import Launcher, launcher_in
 from .agent.spawn import find_program
+from .chosen import still_as_chosen
 from .options import LaunchOptions
 
+if TYPE_CHECKING:
+    from .ranks.detect import LauncherRank
+    from .ranks.world import World
+
+_LAUNCHERS_MARKS = ("OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID", "SLURM_STEP_ID")
 IMEX_CHANNELS = "/dev/nvidia-caps-imex-channels"
 _DEVICE_PATTERNS = ("/dev/infiniband/*", "/dev/gdrdrv", f"{IMEX_CHANNELS}/*")
 
@@ -38,6 +46,20 @@ class Context:
     devices: tuple[str, ...]  # RDMA, GDRCopy and IMEX device files
     mps: bool
     installed: Adaptation  # what the host's software needs; empty for a container, whose agent finds out
+    gpu_files: int = 0  # in /dev, where a cgroup does not hide them as it does from NVML
+    launcher: Launcher | None = None  # that the command names
+    channel: str | None = None  # of a launcher around us, if the command is to use it
+    world: World | None = None  # once this process and the launcher's other ranks have agreed
+
+    @property
+    def is_pe(self) -> bool:
+        """Whether the command is one PE of a launcher's job."""
+        return self.world is not None and self.launcher is None
+
+
+def under_launcher(options: LaunchOptions) -> bool:
+    """A quick first look, which spares a plain launch the modules that know more."""
+    return options.launcher != "none" and any(name in os.environ for name in _LAUNCHERS_MARKS)
 
 
 def user_name(uid: int) -> str:
@@ -56,6 +78,18 @@ def discover_context(options: LaunchOptions, gpu_count: int) -> Context:
     root = str(host_root()).rstrip("/")
     devices = [path for pattern in _DEVICE_PATTERNS for path in glob.glob(glob.escape(root) + pattern)]
     mps_folder = {**os.environ, **options.env}.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps")
+    launcher = launcher_in(options.command, options.launcher) if options.command is not None else None
+    if launcher:
+        from .ranks.commands import check_launcher
+
+        check_launcher(launcher, options, {**os.environ, **options.env})
+    rank = None
+    if under_launcher(options) and options.command is not None and not (launcher or options.nproc):
+        from .ranks.detect import detect_rank
+
+        rank = detect_rank(os.environ)
+    # A process that is alone is PE 0 of 1 without help, unless srun's PMI-2 is in the way.
+    rank = rank if rank and (rank.size > 1 or rank.channel == "pmi2") else None
     return Context(
         environ=dict(os.environ),
         cwd=cwd,
@@ -69,11 +103,14 @@ def discover_context(options: LaunchOptions, gpu_count: int) -> Context:
         user=user_name(os.geteuid()),
         devices=tuple(sorted(path.removeprefix(root) for path in devices if not os.path.isdir(path))),
         mps=os.path.exists(os.path.join(mps_folder, "control")),
-        installed=Adaptation() if options.container else _inspect_installation(options, gpu_count),
+        installed=Adaptation() if options.container else _inspect_installation(options, gpu_count, rank),
+        gpu_files=len(glob.glob(glob.escape(root) + "/dev/nvidia[0-9]*")),
+        launcher=launcher,
+        channel=rank.channel if rank else None,
     )
 
 
-def _inspect_installation(options: LaunchOptions, gpu_count: int) -> Adaptation:
+def _inspect_installation(options: LaunchOptions, gpu_count: int, rank: LauncherRank | None) -> Adaptation:
     if options.workdir and not os.path.isdir(options.workdir):
         raise InputError(f"-w {options.workdir}: there is no such folder")
     pes = options.pe_count(gpu_count)
@@ -81,14 +118,22 @@ def _inspect_installation(options: LaunchOptions, gpu_count: int) -> Adaptation:
         command=options.command or (),
         processes=[Process()] * max(pes, 1),
         env=options.env,
+        unset=tuple(still_as_chosen(os.environ)),
         cwd=options.workdir,
         serve_pmi=pes > 0,
         nvshmem=options.nvshmem,
+        launcher=options.launcher,
+        channel=rank.channel if rank else None,
     )
+    outer = None
+    if rank and rank.launcher == "openmpi":
+        from .ranks.origin import launcher_program
+
+        outer = launcher_program(rank)
     try:
         if job.command:
             find_program(job.command[0], job.environment(os.environ), job.cwd)
-        return adapt(job, os.environ)
+        return adapt(job, os.environ, outer)
     except StartError as error:
         raise error_for(error.code, str(error)) from None
 

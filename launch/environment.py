@@ -25,12 +25,14 @@ _NIC_CHOICES = ("NVSHMEM_HCA_LIST", "NVSHMEM_HCA_PE_MAPPING")
 _HEAP_CEILING = 128 << 30
 
 
-def refuse_reserved(options: LaunchOptions) -> None:
+def refuse_reserved(options: LaunchOptions, context: Context) -> None:
     for name in options.env:
         if name in _LEASE_VARIABLES:
             raise InputError(f"{name} follows from the lease and cannot be set; choose GPUs with --gpu-ids")
         if options.nproc and name in _PE_VARIABLES:
             raise InputError(f"{name} is set for each PE by -n; leave it out")
+        if context.channel and name in _PE_VARIABLES:
+            raise InputError(f"{name} is set for each of the launcher's ranks; leave it out")
 
 
 def user_settings(options: LaunchOptions, context: Context) -> dict[str, str]:

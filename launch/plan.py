@@ -12,6 +12,7 @@ from ..topology.selection import Selection
 from ..topology.units import counted
 from . import environment, tuning
 from .agent.job import Job, Process
+from .agent.launchers import no_open_mpi_singletons
 from .chosen import mark_as_chosen
 from .container.body import create_body
 from .container.spec import ContainerSpec, plan_container
@@ -41,6 +42,7 @@ class Plan:
     container: ContainerSpec | None
     library: str | None  # the NVSHMEM found on the host
     warnings: tuple[str, ...]
+    launcher: str | None = None  # the kind of launcher that the command uses
 
     def to_document(self) -> dict[str, Any]:
         ranks = [
@@ -63,6 +65,7 @@ class Plan:
             "cpus": list(self.cpus),
             "nics": list(self.nics),
             "command": list(self.job.command),
+            "launcher": self.launcher,
             "env": dict(self.env),
             "warnings": list(self.warnings),
             "ranks": ranks,
@@ -72,7 +75,7 @@ class Plan:
 
 def check_options(options: LaunchOptions, context: Context) -> None:
     """Whatever `make_plan` would refuse, so that it is refused before any wait for GPUs."""
-    environment.refuse_reserved(options)
+    environment.refuse_reserved(options, context)
     if options.nvshmem:
         tuning.sizes_in_bytes(environment.user_settings(options, context))
 
@@ -81,7 +84,9 @@ def make_plan(
     session: str, port: int, machine: Machine, selection: Selection, options: LaunchOptions, context: Context
 ) -> Plan:
     gpus = selection.gpus
-    pes = options.pe_count(len(gpus))
+    world = context.world if context.is_pe else None
+    numbers = world.here.ranks if world else range(options.pe_count(len(gpus)))
+    pes, size = len(numbers), world.size if world else len(numbers)
     # A simulated machine is planned as it is described; binding skips the CPUs that this host lacks.
     placements = place(machine, gpus, max(pes, len(gpus)), None if machine.simulated else context.cpus)
     whole_set = placements
@@ -89,7 +94,9 @@ def make_plan(
         placements = place(machine, gpus, pes, None if machine.simulated else context.cpus)
     user = environment.user_settings(options, context)
     env, warnings = _shared_environment(session, port, machine, gpus, whole_set, options, context, user)
-    ranks = tuple(_rank(rank, placements[:pes], options, user) for rank in range(pes))
+    ranks = tuple(
+        _rank(rank, local, size, placements[:pes], options, user) for local, rank in enumerate(numbers)
+    )
     if pes > len(gpus) and not context.mps:
         warnings.append(
             f"{pes} PEs share {counted(len(gpus), 'GPU')} in turn (PE i has GPU i mod {len(gpus)} of the set) and "
@@ -97,20 +104,31 @@ def make_plan(
         )
 
     processes = [_process([rank.placement], rank.env, options.bind) for rank in ranks]
+    if world:
+        from .ranks.variables import into_container
+
+        own = processes[world.local_rank]
+        processes = [into_container(own, context.environ) if options.container else own]
+    # Workers that a launcher starts must not take the PMI of one around it for theirs.
+    starts_pes = bool(options.nproc or context.launcher)
     job = Job(
         command=options.command or (),
         processes=processes or [_process(whole_set, {}, options.bind)],
         env=env,
-        unset=() if options.container else environment.stale_variables(context.environ, pes > 0),
+        unset=() if options.container else environment.stale_variables(context.environ, starts_pes),
         cwd=None if options.container else options.workdir,
-        serve_pmi=pes > 0,
+        serve_pmi=bool(options.nproc),
         nvshmem=options.nvshmem,
         grace=options.grace,
+        launcher=options.launcher,
+        channel=context.channel if world or not options.container else None,
+        warns=not (world and world.local_rank),
     )
     uuids = tuple(machine.gpu(index).uuid for index in gpus)
     container = None
     if options.container:
-        container = plan_container(session, () if machine.simulated else uuids, job, options, context)
+        others = [_process(whole_set, {}, options.bind)] if world else []  # the launcher's other ranks
+        container = plan_container(session, () if machine.simulated else uuids, job, options, context, others)
         warnings += container.warnings
     library = context.installed.library
     return Plan(
@@ -127,6 +145,7 @@ def make_plan(
         container=container,
         library=str(library) if library else None,
         warnings=(*machine.warnings, *selection.warnings, *warnings, *context.installed.warnings),
+        launcher=context.installed.launcher or (context.launcher.kind if context.launcher else None),
     )
 
 
@@ -140,10 +159,18 @@ def _shared_environment(
     context: Context,
     user: Mapping[str, str],
 ) -> tuple[dict[str, str], list[str]]:
+    world = context.world
+    port = (world and world.port) or port
     defaults = environment.rendezvous_defaults(port, len(gpus))
     overrides = environment.heap_settings(options.heap)
     warnings: list[str] = []
-    if options.nproc:
+    if world and len(world.hosts) > 1:
+        from .ranks.variables import several_hosts_defaults
+
+        defaults |= several_hosts_defaults(world, options.nvshmem, user)
+    if world and context.is_pe and len(world.hosts) > 1:
+        defaults["MASTER_ADDR"] = world.address
+    elif options.nproc or context.is_pe:
         defaults |= environment.one_host_defaults(machine, gpus, options.nvshmem, context.devices)
         # These PEs meet here, whatever an earlier job left in the shell.
         overrides |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
@@ -152,6 +179,14 @@ def _shared_environment(
             [each.nic for each in placements], options.nvshmem, user, pin=False
         )
         defaults["PET_MASTER_PORT"] = user.get("MASTER_PORT", str(port))
+    if options.pe_count(len(gpus)) > 1:
+        defaults |= no_open_mpi_singletons("Open MPI cannot join provision -n ... use mpirun -np N provision")
+    if context.launcher:
+        from .ranks.commands import launcher_warnings, torchrun_defaults
+
+        warnings += launcher_warnings(context.launcher, len(gpus), user, world)
+        if context.launcher.kind == "torchrun":
+            defaults = torchrun_defaults(context.launcher, defaults, user, world)
     chosen = {name: value for name, value in defaults.items() if name not in user}
     chosen |= {name: value for name, value in overrides.items() if name not in options.env}
     # Shown in the plan even where inheritance alone would pass them on.
@@ -166,14 +201,23 @@ def _shared_environment(
     env |= environment.visible_devices(machine, gpus, options.container is not None)
     ours = [name for name in (*chosen, *context.installed.env) if name != "LD_LIBRARY_PATH"]
     env |= {"PROVISION_SESSION": session, **mark_as_chosen({name: env[name] for name in ours})}
+    if world:
+        from .ranks.variables import shared_by_ranks
+
+        env |= shared_by_ranks(world, context.environ)
     return env, warnings
 
 
 def _rank(
-    rank: int, placements: Sequence[Placement], options: LaunchOptions, user: Mapping[str, str]
+    rank: int,
+    local_rank: int,
+    size: int,
+    placements: Sequence[Placement],
+    options: LaunchOptions,
+    user: Mapping[str, str],
 ) -> Rank:
-    placement = placements[rank]
-    env = environment.pe_identity(rank, rank, len(placements), len(placements), placement)
+    placement = placements[local_rank]
+    env = environment.pe_identity(rank, local_rank, size, len(placements), placement)
     # NVSHMEM's own choice of NICs is a collective step, so it is replaced for all PEs or for none.
     if all(each.nic for each in placements):
         defaults = environment.nic_defaults([placement.nic], options.nvshmem, user, pin=True)

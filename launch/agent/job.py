@@ -35,6 +35,9 @@ class Job:
     serve_pmi: bool = False
     nvshmem: bool = False
     grace: float = DEFAULT_GRACE  # seconds between TERM and KILL
+    launcher: str = "auto"  # the value of --launcher
+    channel: str | None = None  # of a launcher around us: pmix, pmi or pmi2
+    warns: bool = True  # false in all but one of a host's ranks
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
         return {**{name: value for name, value in inherited.items() if name not in self.unset}, **self.env}

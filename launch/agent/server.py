@@ -30,7 +30,7 @@ def read_settings() -> dict[str, Any]:
 
 def adapted(job: Job) -> Job:
     adaptation = adapt(job, os.environ)
-    for warning in adaptation.warnings:
+    for warning in adaptation.warnings if job.warns else ():
         say(f"warning: {warning}")
     return adaptation.applied_to(job)
 
@@ -46,7 +46,7 @@ def serve() -> int:
     while True:
         settings = read_settings()  # the host moves the deadline
         left = settings.get("deadline", started + _PATIENCE) - linux.boot_time()
-        if not running and (left <= 0 or served == settings.get("jobs")):
+        if not running and (left <= 0 or served >= settings.get("jobs", served + 1)):
             return 0
         for fd in select.select([listener.fileno(), *running], [], [], None if running else min(left, 1))[0]:
             if fd in running:

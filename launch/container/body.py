@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...topology.units import format_ranges
 from ..agent.server import MOUNT
 from .options import port_bindings
-from .spec import SESSION_LABEL, UID_LABEL, ContainerSpec
+from .spec import PROGRAM_LABEL, SESSION_LABEL, UID_LABEL, ContainerSpec
 
 AGENT_FILE = "agent.pyz"
 START_SCRIPT = "start.sh"
@@ -62,6 +63,8 @@ def create_body(
         "Labels": {SESSION_LABEL: spec.session, UID_LABEL: str(spec.uid)},
         "HostConfig": _host_config(spec, engine),
     }
+    if spec.for_ranks and image:
+        body["Labels"][PROGRAM_LABEL] = json.dumps(_program_parts(spec, image))
     if spec.workdir:
         body["WorkingDir"] = spec.workdir
     if spec.options.publish:
@@ -169,9 +172,18 @@ def setup_and_program(spec: ContainerSpec, image: ImageFacts) -> tuple[list[str]
     first = os.path.basename(entrypoint[0]) if entrypoint else ""
     is_interpreter = first.startswith("python") or first.endswith(".py")
     is_shell_itself = first in ("sh", "bash") and entrypoint[1:] in ([], ["-c"], ["-lc"], ["-l", "-c"])
-    if is_interpreter or is_shell_itself or (spec.job.serve_pmi and not arguments):
+    if is_interpreter or is_shell_itself or ((spec.job.serve_pmi or spec.for_ranks) and not arguments):
         return [], entrypoint + arguments
     return entrypoint, arguments
+
+
+def _program_parts(spec: ContainerSpec, image: ImageFacts) -> dict[str, list[str]]:
+    """What goes before a rank's command, and what runs if it has none."""
+
+    def program(command: Sequence[str]) -> list[str]:
+        return setup_and_program(replace(spec, job=replace(spec.job, command=command)), image)[1]
+
+    return {"prefix": program(["COMMAND"])[:-1], "default": program([])}
 
 
 def _command(spec: ContainerSpec, image: ImageFacts | None) -> dict[str, list[str]]:

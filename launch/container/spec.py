@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..agent.job import Job
+from ..agent.job import Job, Process
 from .options import ContainerOptions
 
 if TYPE_CHECKING:
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 SESSION_LABEL = "provision.session"
 UID_LABEL = "provision.uid"
+# Tells a launcher's ranks, which never ask the engine, what the image adds to their commands.
+PROGRAM_LABEL = "provision.program"
 # Mounting one of these would hide the image's own files, or share what must be private.
 _SYSTEM_FOLDER = re.compile(
     r"/(tmp|var(/tmp|/lib|/log)?|opt|home|run|mnt|srv|usr(/local)?(/share|/src)?)?"
@@ -41,6 +43,7 @@ class ContainerSpec:
     workdir: str | None
     devices: Sequence[str]
     warnings: Sequence[str] = ()
+    for_ranks: bool = False  # a launcher's ranks enter it, each with its own command
 
     @classmethod
     def from_document(cls, document: Mapping[str, Any]) -> ContainerSpec:
@@ -60,8 +63,14 @@ def is_within(path: str, folder: str) -> bool:
 
 
 def plan_container(
-    session: str, uuids: Sequence[str], job: Job, options: LaunchOptions, context: Context
+    session: str,
+    uuids: Sequence[str],
+    job: Job,
+    options: LaunchOptions,
+    context: Context,
+    others: Sequence[Process] = (),
 ) -> ContainerSpec:
+    """`others` are further processes that will enter it."""
     assert options.container
     targets = [volume.split(":")[1] for volume in options.container.volumes]
     warnings = []
@@ -75,20 +84,27 @@ def plan_container(
         warnings.append(
             "NVSHMEM names its sockets in /tmp by process id, so containers that share /tmp can clash"
         )
+    shared = [cwd] if cwd and cwd not in targets else []
+    pmix_folder = os.path.normpath(context.environ.get("PMIX_SERVER_TMPDIR") or "/")
+    if job.channel == "pmix" and not _SYSTEM_FOLDER.fullmatch(pmix_folder):
+        shared.append(pmix_folder)
     return ContainerSpec(
         session=session,
         options=options.container,
         uuids=uuids,
         job=job,
-        serves=options.command is None or job.serve_pmi,
-        cpus=sorted({cpu for process in job.processes for cpu in process.cpus} & context.cpus),
-        numa=sorted({node for process in job.processes for node in process.numa} & context.numa_nodes),
+        serves=options.command is None or job.serve_pmi or context.is_pe,
+        cpus=sorted({cpu for process in (*job.processes, *others) for cpu in process.cpus} & context.cpus),
+        numa=sorted(
+            {node for process in (*job.processes, *others) for node in process.numa} & context.numa_nodes
+        ),
         uid=context.uid,
         gid=context.gid,
         groups=[group for group in context.groups if group != context.gid],
         user=context.user,
-        shared_folders=[cwd] if cwd and cwd not in targets else [],
+        shared_folders=shared,
         workdir=os.path.normpath(os.path.join(cwd or "/", options.workdir)) if options.workdir else cwd,
         devices=context.devices if uuids else (),
         warnings=warnings,
+        for_ranks=context.is_pe,
     )

@@ -9,11 +9,12 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ...topology.errors import InputError
 from ..agent.job import Job
 from ..agent.server import SETTINGS
 from ..chosen import still_as_chosen
 from ..python import module_command
-from .spec import ContainerSpec
+from .spec import PROGRAM_LABEL, ContainerSpec
 
 _TASK_VARIABLE = "PROVISION_CONTAINER_TASK"
 CREATE_BODY = "create.json"
@@ -58,7 +59,21 @@ class ContainerTask:
         env = {name: value for name, value in job.env.items() if given.get(name) != value}
         unset = [name for name in still_as_chosen(given) if name not in job.env]
         cwd = self.spec.workdir if self.action == "join" else None
+        if self.spec.for_ranks:
+            command = self._rank_command()
         return replace(job, command=command or job.command, env=env, unset=unset, cwd=cwd)
+
+    def _rank_command(self) -> list[str]:
+        labels = json.loads(Path(self.folder, CREATE_BODY).read_text())["Labels"]
+        own = list(self.spec.job.command)
+        if PROGRAM_LABEL not in labels:  # a held session's container, entered as with `exec`
+            return own
+        parts = json.loads(labels[PROGRAM_LABEL])
+        if not (own or parts["default"]):
+            raise InputError(
+                f"the image {self.spec.options.image} has no command of its own; give one after --"
+            )
+        return list(parts["prefix"] + own if own else parts["default"])
 
 
 def read_settings(folder: str) -> dict[str, Any]:

@@ -41,7 +41,11 @@ def summary_lines(plan: Plan) -> list[str]:
     lines = placement_lines(plan.to_document())
     if plan.library:
         lines.append(plan.library)
-    if plan.job.nvshmem and plan.job.command and not plan.ranks and len(plan.gpus) > 1:
+    if plan.job.nvshmem and plan.launcher == "torchrun":
+        lines.append(
+            "torchrun has no PMI: its workers must bootstrap by unique ID, as PyTorch and nvshmem4py can"
+        )
+    elif plan.job.nvshmem and plan.job.command and not (plan.ranks or plan.launcher) and len(plan.gpus) > 1:
         lines.append(f"the command runs once, as one process; add -n {len(plan.gpus)} to start a PE per GPU")
     return lines
 

@@ -9,7 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..choose import Choice, idle
 from ..launch.container import terminal
+from ..launch.context import under_launcher
 from ..launch.plan import Plan
 from ..leases.claim import HOLD, JOB
 from ..request import parse_request
@@ -20,8 +22,17 @@ from ..sessions.logout import kills_at_logout
 from ..sessions.lookup import find_session
 from ..sessions.private import own_private_folder, writing
 from ..sessions.records import SessionFolder
-from ..sessions.running import Streams, inheritable_descriptors, signals_held
-from ..sessions.start import OpenSession, check_engine, hold, open_session, preview, record_of, start_job
+from ..sessions.running import RunningJob, Streams, inheritable_descriptors, signals_held
+from ..sessions.start import (
+    OpenSession,
+    Runner,
+    check_engine,
+    hold,
+    open_session,
+    preview,
+    record_of,
+    start_job,
+)
 from ..topology.errors import InputError, ProvisionError
 from . import report
 from .output import print_json, tell
@@ -43,19 +54,24 @@ def run(values: Mapping[str, Any], command: Sequence[str] | None) -> int:
             )
         if values["detach"]:
             raise InputError("--detach runs a command, and none is given; a held session needs no --detach")
+    if under_launcher(request.launch):
+        from .rank import run_if_rank
+
+        code = run_if_rank(request, style, values["dry_run"], values["detach"])
+        if code is not None:
+            return code
     situation = discover(request)
     if values["dry_run"]:
-        return _dry_run(situation, style)
+        explain_plan(situation, *preview(situation), style)
+        return 0
     if command is None:
         return _hold(situation, style)
-    return run_detached(situation, style) if values["detach"] else run_attached(situation, style)
+    return run_detached(situation, style) if values["detach"] else run_alone(situation, style)
 
 
-def _dry_run(situation: Situation, style: Style) -> int:
-    from ..choose import idle
+def explain_plan(situation: Situation, plan: Plan, choice: Choice, style: Style) -> None:
     from ..topology.explain import explain
 
-    plan, choice = preview(situation)
     free = [index for index in choice.free if index in situation.need.pool]
     explanation = explain(
         idle(situation.machine), choice.selection, free=free, pattern=situation.need.pattern
@@ -65,7 +81,6 @@ def _dry_run(situation: Situation, style: Style) -> int:
     else:
         print("\n".join(report.dry_run_lines(plan, situation.machine, explanation)))
     _warn(plan, style)
-    return 0
 
 
 def _hold(situation: Situation, style: Style) -> int:
@@ -74,7 +89,7 @@ def _hold(situation: Situation, style: Style) -> int:
             f"this shell is inside session {situation.enclosing.session}, whose GPUs are held already; "
             "for another session, unset PROVISION_SESSION and CUDA_VISIBLE_DEVICES"
         )
-    session = open_session(situation, HOLD, lambda waiting: _tell_wait(waiting, style))
+    session = open_session(situation, HOLD, lambda waiting: tell_wait(waiting, style))
     hold(session)
     _warn(session.plan, style)
     document = _document(situation, session.plan.id)
@@ -88,15 +103,26 @@ def _hold(situation: Situation, style: Style) -> int:
 
 
 def run_attached(situation: Situation, style: Style) -> int:
-    session = open_session(situation, JOB, lambda waiting: _tell_wait(waiting, style))
+    """For a situation that is known already, as that of `exec` is."""
+    if under_launcher(situation.request.launch):
+        from .rank import run_if_rank
+
+        code = run_if_rank(situation.request, style, discovered=situation)
+        if code is not None:
+            return code
+    return run_alone(situation, style)
+
+
+def run_alone(situation: Situation, style: Style) -> int:
+    session = open_session(situation, JOB, lambda waiting: tell_wait(waiting, style))
     announce(session, style)
     return see_through(session)
 
 
-def see_through(session: OpenSession, channels: tuple[str, ...] = ()) -> int:
+def see_through(session: OpenSession, channels: tuple[str, ...] = (), runner: Runner = RunningJob) -> int:
     """Start the job and stand in for it."""
     with terminal.restored() if session.plan.container else contextlib.nullcontext(), signals_held():
-        return start_job(session, Streams(), channels).wait_relaying_signals().code
+        return start_job(session, Streams(), channels, runner).wait_relaying_signals().code
 
 
 def announce(session: OpenSession, style: Style) -> None:
@@ -117,7 +143,7 @@ def run_detached(situation: Situation, style: Style) -> int:
 
     def on_wait(waiting: Waiting) -> None:
         nonlocal queued
-        _tell_wait(waiting, style)
+        tell_wait(waiting, style)
         if queued is None:
             queued = SessionFolder.of(own_private_folder(situation.state.path), waiting.session)
             queued.write(record_of(situation, JOB))
@@ -182,7 +208,7 @@ def _document(situation: Situation, session: str) -> dict[str, Any]:
     return session_status(find_session(situation.state, session), situation.machine)
 
 
-def _tell_wait(waiting: Waiting, style: Style) -> None:
+def tell_wait(waiting: Waiting, style: Style) -> None:
     if not style.quiet:
         tell(f"session {waiting.session} waits, number {waiting.place} in the queue: {waiting.reason}")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +30,7 @@ _FILE = click.Path(readable=False, allow_dash=True)
     flag_value=_STDOUT,
     help="Write the graph for Graphviz, by default to standard output.",
 )
+@click.option("--gres-conf", is_flag=True, help="Write gres.conf lines, with which Slurm chooses GPUs well.")
 @click.option("--gpus", metavar="N|all", help="Highlight the set that a job of N GPUs would get now.")
 @click.option("--gpu-ids", metavar="LIST", multiple=True, help="Highlight these GPUs: indices or UUIDs.")
 @click.option("--exclude", metavar="LIST", multiple=True, help="Keep these GPUs out of that set.")
@@ -39,13 +39,21 @@ _FILE = click.Path(readable=False, allow_dash=True)
 @options.json_option
 @options.quiet_option
 def topo(
-    svg: str | None, dot: str | None, topology: str | None, as_json: bool, quiet: bool, **wanted: Any
+    svg: str | None,
+    dot: str | None,
+    gres_conf: bool,
+    topology: str | None,
+    as_json: bool,
+    quiet: bool,
+    **wanted: Any,
 ) -> None:
     """Show the machine: its GPUs, links, CPUs and NICs."""
     from ..topology.load import load_topology
 
-    if [svg, dot].count(_STDOUT) + as_json > 1:
-        raise InputError("only one of --json, --svg and --dot can have standard output; give a FILE")
+    if [svg, dot].count(_STDOUT) + as_json + gres_conf > 1:
+        raise InputError(
+            "only one of --json, --gres-conf, --svg and --dot can have standard output; give a FILE"
+        )
     scene, warnings = _scene(load_topology(topology), wanted)
     if not quiet:
         for warning in warnings:
@@ -63,6 +71,10 @@ def topo(
         from ..topology.sources.saved import to_document
 
         print_json(to_document(scene.machine) | ({"chosen": list(scene.chosen)} if scene.chosen else {}))
+    elif gres_conf:
+        from ..topology.gres import to_gres_conf
+
+        click.echo(to_gres_conf(scene.machine), nl=False)
     elif svg is None and dot is None:
         from ..topology.drawing.terminal import print_machine
 
@@ -85,15 +97,16 @@ def _scene(machine: Machine, wanted: dict[str, Any]) -> tuple[Scene, list[str]]:
         return Scene(machine, holders), warnings
 
     from ..choose import choose, idle
-    from ..need import resolve, visible_reach
+    from ..need import resolve
     from ..request import parse_request
+    from ..sessions.discover import surrounding_reach
 
     if wanted["gpus"] is None and not wanted["gpu_ids"]:
         raise InputError("--pattern and --exclude shape a set to highlight; add --gpus N, or --gpus all")
     request = parse_request(wanted)
     # GPUs that the user names are shown whoever has them.
     named = bool(request.demand.gpu_ids)
-    reach = None if named else visible_reach(machine, os.environ)
+    reach = None if named else surrounding_reach(machine)
     need = resolve(machine, request.demand, request.launch, reach)
     selection = (choose(idle(machine), need, ()) if named else choose(machine, need, claims)).selection
     return Scene(machine, holders, selection.gpus, need.pattern), [*warnings, *selection.warnings]

@@ -30,10 +30,11 @@ class Situation:
     enclosing: Claim | None = None  # the session whose GPUs are used, in place of a new lease
     container: str | None = None  # the name of that session's container, if the job is to enter it
     warnings: tuple[str, ...] = ()
+    from_slurm: bool = False  # Slurm chose the GPUs that there are to choose from
 
 
-def discover(request: Request) -> Situation:
-    """For a new session, or for a `provision` that runs inside one."""
+def discover(request: Request, ranks: int = 0) -> Situation:
+    """For a new session, or for a `provision` inside one. `ranks` is how many a launcher has started here."""
     state = StateFolder()
     inherited = os.environ.get("PROVISION_SESSION")
     session = own_live_session(state, inherited) if inherited else None
@@ -43,9 +44,21 @@ def discover(request: Request) -> Situation:
     stale = (
         f"PROVISION_SESSION names {inherited}, which is not live here; leasing within CUDA_VISIBLE_DEVICES"
     )
-    return _situation(
-        request, state, machine, visible_reach(machine, os.environ), (stale,) if inherited else ()
-    )
+    reach = surrounding_reach(machine)
+    situation = _situation(request, state, machine, reach, (stale,) if inherited else (), ranks)
+    return replace(situation, from_slurm=bool(reach and reach.is_default))
+
+
+def surrounding_reach(machine: Machine) -> Reach | None:
+    """Inside a Slurm job, Slurm owns the GPUs."""
+    job = os.environ.get("SLURM_JOB_ID")
+    if not job:
+        return visible_reach(machine, os.environ)
+    from ..launch.ranks.slurm import allocated_gpus
+
+    listed = allocated_gpus(os.environ, [gpu.index for gpu in machine.gpus])
+    reach = None if listed is None else visible_reach(machine, {"CUDA_VISIBLE_DEVICES": listed})
+    return reach and Reach(reach.gpus, f"Slurm job {job}", is_default=True)
 
 
 def discover_for_exec(state: StateFolder, session: SessionView, wanted: LaunchOptions) -> Situation:
@@ -104,9 +117,14 @@ def inside(request: Request, state: StateFolder, machine: Machine, anchor: Claim
 
 
 def _situation(
-    request: Request, state: StateFolder, machine: Machine, reach: Reach | None, warnings: tuple[str, ...]
+    request: Request,
+    state: StateFolder,
+    machine: Machine,
+    reach: Reach | None,
+    warnings: tuple[str, ...],
+    ranks: int = 0,
 ) -> Situation:
-    need = resolve(machine, request.demand, request.launch, reach)
+    need = resolve(machine, request.demand, request.launch, reach, ranks)
     context = discover_context(request.launch, need.count)
     check_options(request.launch, context)
     if machine.simulated and real_gpus_exist():

@@ -101,6 +101,8 @@ def take_lease(situation: Situation, kind: str, on_wait: Callable[[Waiting], Non
         machine = refresh_usage(situation.machine)
         if _usage(machine) != _usage(situation.machine):
             return _try(situation, machine, session, kind, None)
+        if (world := situation.context.world) and len(world.hosts) > 1:
+            raise
         raise BusyError(f"{refusal}\n  to queue for them, add --wait 30m or --wait forever") from None
 
 

@@ -28,6 +28,8 @@ from .private import find_private_folder, own_private_folder, writing
 from .records import Record, SessionFolder, prune
 from .running import Orders, RunningJob, Streams
 
+Runner = Callable[[Orders, Held, Streams], RunningJob]
+
 DEFAULT_HOLD = 8 * 3600.0
 # Until its session is held, a new container only needs to outlast its own start.
 _PROVISIONAL_LIFE = 24 * 3600.0
@@ -52,7 +54,13 @@ def plan_for(situation: Situation, claim: Claim, choice: Choice) -> Plan:
     plan = make_plan(
         claim.session, claim.port or 0, situation.machine, choice.selection, launch, situation.context
     )
-    return replace(plan, warnings=(*situation.warnings, *plan.warnings, *preflight(situation, plan)))
+    warnings = [*situation.warnings, *plan.warnings, *preflight(situation, plan)]
+    if situation.from_slurm and not situation.request.demand.gpu_ids:
+        from ..launch.ranks.slurm import link_warnings
+
+        hidden = situation.context.gpu_files > len(situation.machine.gpus)  # by a cgroup
+        warnings += link_warnings(idle(situation.machine), choice.selection, situation.need.pattern, hidden)
+    return replace(plan, warnings=tuple(warnings))
 
 
 def preview(situation: Situation) -> tuple[Plan, Choice]:
@@ -70,12 +78,16 @@ def plan_of_session(situation: Situation) -> Plan:
 def open_session(
     situation: Situation, kind: str, on_wait: Callable[[Waiting], None] | None = None
 ) -> OpenSession:
+    prepare_lease(situation, kind)
+    return settle(situation, take_lease(situation, kind, on_wait))
+
+
+def prepare_lease(situation: Situation, kind: str) -> None:
     request = situation.request
     if request.launch.container and not situation.container:
         check_engine(situation, thoroughly=request.wait is not None or kind in (HOLD, PROCESS))
     if private := find_private_folder(situation.state.path, os.geteuid()):
         sweep(situation.state, private)
-    return settle(situation, take_lease(situation, kind, on_wait))
 
 
 def settle(situation: Situation, lease: Lease) -> OpenSession:
@@ -126,7 +138,9 @@ def record_of(situation: Situation, kind: str, plan: Plan | None = None) -> Reco
     )
 
 
-def start_job(session: OpenSession, streams: Streams, channels: tuple[str, ...] = ()) -> RunningJob:
+def start_job(
+    session: OpenSession, streams: Streams, channels: tuple[str, ...] = (), runner: Runner = RunningJob
+) -> RunningJob:
     """Give the lease to a keeper. `channels` name the descriptors that must reach a job in a container."""
     situation, held = session.situation, session.held
     orders = Orders(session.plan.job, session.folder.path, not situation.enclosing, held.claim.ends)
@@ -137,7 +151,7 @@ def start_job(session: OpenSession, streams: Streams, channels: tuple[str, ...] 
         elif session.plan.container:
             folder = _new_container(session)
             orders = replace(_as_client(session, orders, "run", folder), container=folder)
-        return RunningJob(orders, held, streams)
+        return runner(orders, held, streams)
     finally:
         held.let_go()
 

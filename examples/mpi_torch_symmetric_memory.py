@@ -1,0 +1,30 @@
+"""PE 0 puts a tensor into PE 1's memory, through PyTorch's symmetric memory. It needs two GPUs or more.
+
+mpirun -np 4 python examples/mpi_torch_symmetric_memory.py
+"""
+
+import torch
+import torch.distributed as dist
+import torch.distributed._symmetric_memory as symm_mem
+
+import provisioner.mpi
+
+# PyTorch bootstraps NVSHMEM itself, over the process group; init() has set the variables for that.
+pe = provisioner.mpi.init(bootstrap=False)
+
+device = torch.device("cuda", pe.device)
+torch.cuda.set_device(device)
+dist.init_process_group("nccl", device_id=device)
+symm_mem.set_backend("NVSHMEM")
+
+tensor = symm_mem.empty(1024, dtype=torch.int32, device=device).fill_(pe.rank)
+symm_mem.rendezvous(tensor, dist.group.WORLD)
+dist.barrier()
+
+if pe.rank == 0:
+    torch.ops.symm_mem.nvshmem_put(tensor, 1)
+dist.barrier()
+
+assert (tensor == (0 if pe.rank == 1 else pe.rank)).all()
+print(f"PE {pe.rank} of {pe.size} on GPU {pe.gpu} holds {tensor[0].item()}")
+dist.destroy_process_group()

@@ -1,0 +1,173 @@
+"""For mpi4py programs that plain mpirun or srun starts: `init()` does what the `provision` prefix would."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import socket
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING, Literal, TypeVar
+
+from .launch.ranks.detect import LauncherRank, detect_rank
+from .launch.ranks.in_process import Nvshmem, adopt, use_gpu
+from .launch.ranks.meeting import meet
+from .launch.ranks.origin import SERVED_VARIABLE, job_key
+from .leases.folder import boot_id
+from .request import parse_request
+from .sessions.ending import write_end
+from .sessions.ranks import Agreement
+from .sessions.start import OpenSession
+from .topology.errors import InputError, ProvisionError, UnavailableError
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+__all__ = ["PE", "init"]
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class PE:
+    """This process's place in the job."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    device: int  # CUDA's number for its GPU in this process
+    gpu: int  # the same GPU's index, as in nvidia-smi
+    cpus: tuple[int, ...]
+    nic: str | None
+    session: str  # of this host
+
+
+def init(
+    comm: Intracomm | None = None,
+    *,
+    nvshmem: bool = True,
+    bootstrap: bool = True,
+    gpus: int | Literal["all"] | None = None,
+    gpu_ids: str | Sequence[int | str] | None = None,
+    exclude: str | Sequence[int | str] | None = None,
+    gpu_mem: int | str | None = None,
+    shared: bool = False,
+    min_link: str = "any",
+    pattern: str = "all-to-all",
+    heap: int | str | None = None,
+    bind: str = "cpu",
+    wait: float | str | timedelta | None = None,
+    name: str | None = None,
+    topology: str | os.PathLike[str] | None = None,
+) -> PE:
+    """Lease a GPU for each rank of `comm` (default COMM_WORLD), bind to it, and bootstrap NVSHMEM.
+
+    It is collective, and a refusal is raised in every rank. The lease lasts until the ranks have exited.
+    `bootstrap=False` prepares NVSHMEM for a library that starts it by itself, as PyTorch does.
+    The other keywords are the command line's long options.
+    """
+    values = {**locals(), "launcher": "none"}
+    comm = _communicator(comm)
+    request = _in_every_rank(comm, lambda: parse_request(values, [sys.executable]))
+    rank = _rank_in(comm)
+    key = comm.bcast(os.urandom(16).hex())
+    with contextlib.closing(meet(rank, key, comm.bcast, os.environ)) as meeting:
+        session = Agreement(request, rank, meeting).open()
+    plan = session.plan
+    try:
+        device = _in_every_rank(comm, lambda: _take_place(session))
+        if request.launch.nvshmem and bootstrap:
+            _bootstrap(comm, session)
+    except BaseException:
+        session.held.withdraw()
+        raise
+    if meeting.leads:
+        atexit.register(_record_end, session)
+        for warning in plan.warnings:
+            warnings.warn(warning, RuntimeWarning, stacklevel=2)
+    own = plan.ranks[rank.local_rank].placement
+    place = (rank.rank, rank.size, rank.local_rank, rank.local_size)
+    return PE(*place, device, own.gpu, own.cpus, own.nic.name if own.nic else None, plan.id)
+
+
+def _communicator(comm: Intracomm | None) -> Intracomm:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise UnavailableError(
+            f"provisioner.mpi needs mpi4py and an MPI library ({error}); pip install 'nvshmem-provisioner[mpi]'"
+        ) from None
+    if comm is not None and not (isinstance(comm, MPI.Intracomm) and comm != MPI.COMM_NULL):
+        raise InputError(f"comm must be an mpi4py intracommunicator that this rank belongs to, not {comm!r}")
+    if not MPI.Is_initialized() or MPI.Is_finalized():
+        raise InputError(
+            "MPI is not running; call provisioner.mpi.init() between MPI.Init() and MPI.Finalize()"
+        )
+    started = _started_as()
+    if started and started.size > 1 and MPI.COMM_WORLD.size == 1:
+        raise InputError(
+            f"the launcher started {started.size} ranks, but mpi4py's {MPI.get_vendor()[0]} cannot join them, "
+            "so each is rank 0 of 1; use that library's own mpirun"
+        )
+    return MPI.COMM_WORLD if comm is None else comm
+
+
+def _started_as() -> LauncherRank | None:
+    try:
+        return detect_rank(os.environ)
+    except InputError:  # the communicator tells all that is needed
+        return None
+
+
+def _rank_in(comm: Intracomm) -> LauncherRank:
+    here = (boot_id(), socket.gethostname(), os.stat("/proc/self/ns/net").st_ino)
+    neighbours = [rank for rank, host in enumerate(comm.allgather(here)) if host == here]
+    started = _started_as()
+    launcher = started.launcher if started else "unknown"
+    return LauncherRank(
+        launcher, "mpi", comm.rank, comm.size, neighbours.index(comm.rank), len(neighbours), ""
+    )
+
+
+def _take_place(session: OpenSession) -> int:
+    plan, world = session.plan, session.situation.context.world
+    assert world
+    adopt(plan.job)
+    if started := _started_as():
+        with contextlib.suppress(InputError):
+            os.environ[SERVED_VARIABLE] = job_key(started, os.environ)
+    position = plan.gpus.index(plan.ranks[world.local_rank].placement.gpu)
+    return position if plan.simulated else use_gpu(plan.uuids[position])
+
+
+def _bootstrap(comm: Intracomm, session: OpenSession) -> None:
+    found = session.situation.context.installed.library
+    library = _in_every_rank(comm, lambda: Nvshmem(found.path if found else None))
+    unique_id = comm.bcast(_in_every_rank(comm, lambda: b"" if comm.rank else library.new_unique_id()))
+    _in_every_rank(
+        comm, lambda: library.bootstrap(unique_id, comm.rank, comm.size, not session.plan.simulated)
+    )
+
+
+def _in_every_rank(comm: Intracomm, step: Callable[[], _Result]) -> _Result:
+    """Otherwise the ranks that got through would wait for ever for one that did not."""
+    try:
+        result = step()
+    except ProvisionError as error:
+        comm.allgather(error)
+        raise
+    for rank, failure in enumerate(comm.allgather(None)):
+        if failure:
+            raise type(failure)(f"in rank {rank}: {failure}")
+    return result
+
+
+def _record_end(session: OpenSession) -> None:
+    if not session.situation.enclosing:
+        with contextlib.suppress(ProvisionError):
+            write_end(session.folder.path, "finished")

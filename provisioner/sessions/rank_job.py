@@ -1,0 +1,101 @@
+"""A rank's job, which ends when another rank's fails. Hydra and srun would let it wait for ever."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import signal
+import socket
+from typing import Any
+
+from ..launch.agent import wire
+from ..launch.agent.job import say
+from ..launch.agent.supervisor import heeded_signals
+from ..launch.ranks.meeting import Meeting
+from ..launch.ranks.star import readable
+from ..leases.folder import Held
+from .running import Orders, Outcome, RunningJob, Streams
+
+_ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+
+
+class RankJob(RunningJob):
+    def __init__(
+        self,
+        orders: Orders,
+        held: Held,
+        streams: Streams,
+        *,
+        meeting: Meeting,
+        rank: int,
+        launcher: int | None,
+    ) -> None:
+        """`launcher` is the process that started this rank."""
+        self._rank, self._launcher = rank, launcher
+        self._below = [*meeting.ranks.spokes, *meeting.hosts.spokes]
+        self._links = [*self._below, *filter(None, (meeting.ranks.hub, meeting.hosts.hub))]
+        self._first_failure: int | None = None
+        self._told_to_end = False
+        try:
+            super().__init__(orders, held, streams)
+        except Exception as error:
+            self._spread(getattr(error, "exit_code", 1))
+            raise
+
+    def wait_relaying_signals(self) -> Outcome:
+        """A leading rank stays until the ranks below it have ended, to pass on the news."""
+        self._wake_on_news()
+        while not readable([self._keeper], 0):
+            if self._hear_news():
+                wire.send(self._keeper, {"stop": True})
+            if info := self._next_signal():
+                # A launcher signals the rank's whole process group, of which the job is a part.
+                self._relay(info.si_signo, info.si_pid == self._launcher)
+                self._told_to_end |= info.si_signo in _ENDING_SIGNALS
+        outcome = self._finish(wire.receive(self._keeper))
+        self._hear_news()
+        if outcome.code and self._first_failure is None and self._links:
+            if outcome.reason == "finished" and not self._told_to_end:
+                where = socket.gethostname()
+                say(f"rank {self._rank} on {where} ended with code {outcome.code}; stopping the others")
+            self._spread(outcome.code)
+        while set(self._below) & set(self._links):
+            if (info := self._next_signal()) and info.si_signo in _ENDING_SIGNALS:
+                break
+            self._hear_news()
+        return Outcome(self._first_failure or outcome.code, outcome.reason)
+
+    def _wake_on_news(self) -> None:
+        """Only sigtimedwait tells who sent a signal, so the sockets have to signal too."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGIO])
+        for number in (signal.SIGIO, *heeded_signals()):  # those still pending when this rank is done
+            signal.signal(number, _ignore)
+        for link in self._links:
+            fcntl.fcntl(link, fcntl.F_SETOWN, os.getpid())
+            fcntl.fcntl(link, fcntl.F_SETFL, fcntl.fcntl(link, fcntl.F_GETFL) | os.O_ASYNC)
+
+    def _next_signal(self) -> signal.struct_siginfo | None:
+        wakers = (signal.SIGIO, signal.SIGCHLD)
+        info = signal.sigtimedwait([*heeded_signals(), *wakers], 1)
+        return info if info and info.si_signo not in wakers else None
+
+    def _hear_news(self) -> bool:
+        """True on hearing of the first failure. A link that just closes is no failure."""
+        known = self._first_failure
+        while ready := readable(self._links, 0):
+            for link in ready:
+                message = wire.receive(link)
+                if message is None:
+                    self._links.remove(link)
+                elif self._first_failure is None:
+                    self._spread(message["failed"])
+        return known != self._first_failure
+
+    def _spread(self, code: int) -> None:
+        self._first_failure = code
+        for link in self._links:
+            wire.send(link, {"failed": code})
+
+
+def _ignore(*_: Any) -> None:
+    """Unlike SIG_IGN, it leaves the signal among those that are heeded."""

@@ -1,0 +1,131 @@
+"""A real two-node Slurm, whose gres.conf is the one that `provision topo --gres-conf` writes."""
+
+import pytest
+
+from tests.mpi.lab import column
+from tests.support.command import eventually, written
+from tests.support.fake_host import FakeHost
+
+
+@pytest.fixture(autouse=True)
+def idle_afterwards(cluster, slurm, lab):
+    yield
+    cluster.run("head", "scancel", "--user", "root")
+    cluster.wait_for_idle_slurm()
+
+
+def occupy(lab, count):
+    """Have another Slurm job take GPUs of n1, and give their numbers."""
+    lab.start(f"srun -w n1 --gpus={count} sh -c 'echo $CUDA_VISIBLE_DEVICES > taken.{count}; exec sleep 300'")
+    return [int(gpu) for gpu in written(lab.folder / f"taken.{count}").split(",")]
+
+
+def test_the_gres_conf_makes_slurm_choose_a_double_link(lab):
+    assert lab("srun --gpus=2 printenv CUDA_VISIBLE_DEVICES").stdout == "0,3\n"
+
+
+@pytest.mark.parametrize("flags", ["", "--gpu-bind=none"])
+def test_only_slurms_gpus_are_used(lab, flags):
+    (taken,) = occupy(lab, 1)
+    lab(f"srun -w n1 --mpi=pmi2 -n 2 --gpus-per-node=2 {flags} provision --nvshmem -- ./app")
+    assert taken == 0
+    assert column(lab.assert_one_world(["n1"] * 2), "PROVISION_GPU") == ["4", "7"]
+
+
+def test_a_poorly_linked_grant_draws_a_warning(lab):
+    line = "srun -w n1 --gpus=4 provision -- true"
+    assert "poorly linked" not in lab(line).stderr
+    assert {gpu < 4 for gpu in occupy(lab, 3) + occupy(lab, 1)} == {True, False}
+    assert "poorly linked: the weakest link is SYS, where GPUs 0-3 have NV1" in lab(line).stderr
+
+
+def test_a_batch_script_is_no_rank_and_has_the_whole_allocation(lab):
+    lab.script("batch", "provision --nvshmem -n gpu -- ./app; provision --gpus 3 -- true; echo $? > code")
+    lab("sbatch -w n1 -n 4 --gpus-per-node=2 -o log batch", "head")
+    assert written(lab.folder / "code") == "125"
+    assert column(lab.assert_one_world(["n1"] * 2), "PROVISION_GPU") == ["0", "3"]
+    assert "allows only GPUs 0,3" in (lab.folder / "log").read_text()
+
+
+@pytest.mark.parametrize("mpi", ["Open MPI 4", "MPICH 4"])
+def test_mpirun_inside_an_allocation(lab, mpi):
+    lab.use(mpi)
+    line = "salloc -N 2 --ntasks-per-node=2 --gpus-per-node=2 mpirun -np 4 provision --nvshmem -- ./app"
+    lab(
+        line,
+        "head",
+        env={"HYDRA_LAUNCHER": None, "HYDRA_LAUNCHER_EXEC": None, "OMPI_MCA_plm_rsh_agent": None},
+    )
+    assert column(lab.assert_one_world(["n1", "n1", "n2", "n2"]), "PROVISION_GPU") == ["0", "3"] * 2
+
+
+def test_the_shell_of_salloc_asks_slurm_for_its_gpus(lab):
+    occupy(lab, 1)
+    line = "salloc -w n1 --gpus=2 provision -- ./app env"
+    lab(line)
+    assert column(lab.pes(), "CUDA_VISIBLE_DEVICES") == ["4,7"]
+    assert "has nothing on head" in lab(line, "head", code=125).stderr
+
+
+def test_gpus_that_a_cgroup_has_renumbered(lab, tmp_path_factory):
+    host = FakeHost(tmp_path_factory.mktemp("host"), "pcie-8")
+    host.gpus = [host.gpus[0]]
+    lab("provision -- ./app env", env={**host.env(), "SLURM_JOB_ID": "77", "SLURM_JOB_GPUS": "5"})
+    assert column(lab.pes(), "CUDA_VISIBLE_DEVICES") == ["0"]
+
+
+def test_a_lone_task_is_a_pe_only_with_one_gpu(lab):
+    lab("srun -w n1 --mpi=pmi2 --gpus=1 provision --nvshmem -- ./app")
+    assert column(lab.assert_one_world(["n1"]), "RANK") == ["0"]
+    assert lab("srun --gpus=2 provision -- printenv RANK", code=1).stdout == ""
+
+
+def test_rank_0_need_not_be_on_the_first_node(lab):
+    lab("srun --mpi=pmi2 -m arbitrary -w n2,n1 -n 2 --gres=gpu:1 provision --nvshmem -- ./app", "head")
+    assert column(lab.assert_one_world(["n2", "n1"]), "MASTER_ADDR") == ["10.77.0.2"] * 2
+
+
+def test_one_torchrun_on_each_host(lab):
+    lab(
+        "srun -N 2 --ntasks-per-node=1 --gpus-per-node=4 provision --nvshmem --launcher torchrun -- ./app env"
+    )
+    hosts = lab.pes()
+    assert [each["host"] for each in hosts] == ["n1", "n2"]
+    assert column(hosts, "PET_NODE_RANK") == ["0", "1"]
+    for name, value in {
+        "PET_NNODES": "2",
+        "PET_NPROC_PER_NODE": "4",
+        "PET_MASTER_ADDR": "10.77.0.1",
+        "RANK": None,
+    }.items():
+        assert column(hosts, name) == [value] * 2
+    assert len(set(column(hosts, "PET_MASTER_PORT"))) == 1
+
+
+def test_a_failed_task_ends_the_step(lab):
+    script = "[ $RANK = 1 ] && exit 7; exec sleep 300"
+    lab(f"srun -N 2 --ntasks-per-node=1 --gpus-per-node=1 provision -- sh -c '{script}'", code=7)
+    lab.assert_nothing_leased()
+
+
+def test_scancel_leaves_no_lease(lab):
+    job = lab.start("srun -N 2 --ntasks-per-node=1 --gpus-per-node=1 provision -- ./app env stay")
+    lab(f"scancel {lab.pes(2)[0]['env']['SLURM_JOB_ID']}")
+    eventually(lambda: job.poll() is not None)
+    lab.assert_nothing_leased()
+
+
+@pytest.mark.parametrize(
+    ("flags", "command", "code", "words"),
+    [
+        ("-N1 -n4 --mpi=pmi2 --gpus-per-task=1", "./app", 2, "srun --ntasks-per-node=4 --gpus-per-node=4"),
+        ("-N1 -n2 --mpi=none --gpus-per-node=2", "./app", 2, "srun --mpi=pmi2"),
+        ("-N2 -n3 --mpi=pmi2 --gpus-per-node=2", "./app", 2, "srun --nodes=2 --ntasks-per-node=2"),
+        ("-N1 -n2 --gpus-per-node=2", "python -m torch.distributed.run app", 2, "--ntasks-per-node=1"),
+        ("-N1 -n2 --mpi=pmi2", "./app", 125, "ask Slurm for some"),
+    ],
+)
+def test_refusals_give_the_corrected_flags(lab, flags, command, code, words):
+    assert lab(f"srun {flags} provision --nvshmem -- {command}", "head", code=code).stderr.count(words) == 1
+    assert not lab.pes()
+    lab.assert_nothing_leased()
