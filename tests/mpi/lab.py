@@ -7,7 +7,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from tests.support.cluster import ADDRESSES, STATE
+from tests.support.cluster import ADDRESSES
 from tests.support.command import PROGRAM, Provision, eventually
 from tests.support.needs import need_part, need_program
 
@@ -87,7 +87,9 @@ class Lab:
         return pes
 
     def sessions(self, host="n1"):
-        if not self.cluster.run(host, "sh", "-c", f"ls {STATE} 2>/dev/null || true"):
+        if not self.cluster.run(
+            host, "sh", "-c", 'ls "$0" 2>/dev/null || true', self.env["PROVISION_STATE_DIR"]
+        ):
             return []
         return json.loads(self("provision ls --json", host).stdout)["sessions"]
 

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.mpi.lab import ONE_OF_EACH, column
-from tests.support.command import eventually, written
+from tests.support.command import written
 from tests.support.fake_host import FakeHost
 from tests.support.needs import need_part, need_program
 
@@ -148,7 +148,7 @@ def test_wait_queues_the_whole_job_and_release_ends_it(lab):
     busy = lab("mpirun -np 2 provision -- ./app env", code=75)
     assert busy.stderr.count("provision: error") == 1 and "--wait" in busy.stderr
     job = lab.start("mpirun -np 2 provision --wait forever --name second -- ./app env stay")
-    eventually(lambda: "queued" in [session["state"] for session in lab.sessions()])
+    assert "waits, number 1" in job.stderr.readline()
     lab("provision release first")
     lab.pes(2)
     lab("provision release second")
@@ -204,6 +204,8 @@ def test_a_program_of_the_other_mpi_is_refused(lab, compiler, mpi):
 def test_mpi4py_on_open_mpi_fails_loudly_under_n(lab, mpi, library):
     lab.use(mpi)
     env = {"MPI4PY_LIBMPI": need_part(library) / "lib" / "libmpi.so.40" if library else "libmpi.so.40"}
+    if library:  # without its mpirun, the wheel does not find the text of its messages
+        env["OPAL_PREFIX"] = need_part(library)
     program = "python -c 'from mpi4py import MPI; print(\"size\", MPI.COMM_WORLD.size)'"
     result = lab(f"provision -n 2 -- {program}", env=env, code=None)
     assert result.returncode and "size" not in result.stdout

@@ -45,7 +45,7 @@ echo $$ > /run/head.pid; touch "$AT/ready"; exec sleep infinity
 _SSH = """#!/bin/sh
 while [ "${{1#-}}" != "$1" ]; do shift; done
 host=$1; shift
-exec nsenter -t "$(cat /run/$host.pid)" -m -u -n env -i PATH={path} HOME={folder} \
+exec nsenter -t "$(cat /run/$host.pid)" -m -u -n env -i PATH={path} HOME={folder} TMPDIR={folder}/tmp \
     PROVISION_STATE_DIR={state} PROVISION_TOPOLOGY=dgx-1v sh -c ". {folder}/profile; $*"
 """
 
@@ -84,6 +84,7 @@ class Cluster:
         self.env = {
             "PROVISION_STATE_DIR": STATE,
             "SLURM_CONF": str(folder / "slurm.conf"),
+            "TMPDIR": str(folder / "tmp"),  # Open MPI names its files by process id, and those repeat here
             "HYDRA_LAUNCHER": "ssh",
             **dict.fromkeys(
                 ("OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent", "HYDRA_LAUNCHER_EXEC"),
@@ -140,6 +141,7 @@ def private_cluster(first_network=None):
     (folder / "ssh").write_text(_SSH.format(path=path, folder=folder, state=STATE))
     (folder / "ssh").chmod(0o755)
     (folder / "profile").touch()
+    (folder / "tmp").mkdir()
     borrowed = [os.open(f"/proc/{first_network}/ns/net", os.O_RDONLY)] if first_network else []
     namespaces = ["--net", "--mount", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
     with (folder / "log").open("w") as log:

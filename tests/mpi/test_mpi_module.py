@@ -1,0 +1,118 @@
+"""`provisioner.mpi` in programs that plain mpirun starts."""
+
+import textwrap
+
+import pytest
+
+from tests.mpi.lab import column
+from tests.support.fake_host import FakeHost
+from tests.support.fake_nvml import library_bytes
+from tests.support.needs import need_part
+
+LIBRARIES = {
+    "Open MPI 4": None,
+    "Open MPI 5": "openmpi-5.0.11/lib/libmpi.so.40",
+    "MPICH 5": "mpich-5.0.2/lib/libmpi.so.12",
+}
+PREAMBLE = """
+import ctypes, dataclasses, os
+from mpi4py import MPI
+import provisioner, provisioner.mpi
+from pe import report, seen_by
+
+def report_nvshmem(place):
+    report(**seen_by(ctypes.CDLL("libnvshmem_host.so.3")), place=dataclasses.asdict(place))
+"""
+
+
+def run(lab, mpi, launcher, program, library=None, env=None, code=0):
+    lab.use(mpi)
+    path = LIBRARIES[library or mpi]
+    (lab.folder / "job.py").write_text(PREAMBLE + textwrap.dedent(program))
+    libmpi = need_part(path) if path else "libmpi.so.40"
+    return lab(f"{launcher} env MPI4PY_LIBMPI={libmpi} python job.py", env=env, code=code)
+
+
+@pytest.mark.parametrize(
+    ("mpi", "launcher", "release"),
+    [
+        ("Open MPI 4", "mpirun --host n1:2,n2:2 -np 4", "3.9.1"),
+        ("Open MPI 5", "mpirun --host n1:2,n2:2 -np 4", "3.1.7"),
+        ("MPICH 5", "mpirun -hosts n1:2,n2:2 -np 4", "3.9.1"),
+    ],
+)
+def test_one_call_leases_binds_and_bootstraps(lab, mpi, launcher, release):
+    lab.use_nvshmem(need_part(f"nvshmem-{release}"))
+    program = """
+        place = provisioner.mpi.init(exclude=[0])
+        from provisioner.leases.folder import StateFolder
+        assert [claim.session for claim in StateFolder().scan().claims] == [place.session]
+        report_nvshmem(place)
+        assert MPI.COMM_WORLD.allreduce(1) == 4
+    """
+    run(lab, mpi, launcher, program, env={"UCX_TLS": "tcp,sm", "UCX_NET_DEVICES": "eth1,eth2"})
+    pes = lab.assert_one_world(["n1", "n1", "n2", "n2"])
+    places = [each["place"] for each in pes]
+    assert [(each["rank"], each["size"], each["local_rank"], each["device"]) for each in places] == [
+        (rank, 4, rank % 2, rank % 2) for rank in range(4)
+    ]
+    assert [str(each["gpu"]) for each in places] == column(pes, "PROVISION_GPU") == ["1", "2"] * 2
+    assert column(pes, "MASTER_ADDR") == ["10.77.0.1"] * 4
+    lab.assert_nothing_leased()
+
+
+def test_each_communicator_is_a_world_with_a_lease_of_its_own(lab):
+    program = """
+        world = MPI.COMM_WORLD
+        report_nvshmem(provisioner.mpi.init(world.Split(world.rank % 2, -world.rank)))
+        world.barrier()
+    """
+    run(lab, "Open MPI 4", "mpirun -np 4", program)
+    pes = lab.pes()
+    assert [(each["pe"], each["pes"], each["host"]) for each in pes] == [(pe, 2, "n1") for pe in (0, 0, 1, 1)]
+    assert len(set(column(pes, "PROVISION_GPU"))) == 4
+
+
+def test_a_refusal_is_raised_in_every_rank_and_leaves_no_lease(lab):
+    lab("provision --gpus all", "n2")
+    program = """
+        from provisioner.leases.folder import StateFolder
+        try:
+            provisioner.mpi.init()
+        except provisioner.BusyError as error:
+            MPI.COMM_WORLD.barrier()
+            report(pe=MPI.COMM_WORLD.rank, error=str(error), claims=len(StateFolder().scan().claims))
+    """
+    run(lab, "Open MPI 4", "mpirun --host n1:2,n2:2 -np 4", program)
+    assert [(each["error"][:6], each["claims"]) for each in lab.pes()] == [
+        ("on n2:", held) for held in (0, 0, 1, 1)
+    ]
+
+
+def test_an_mpi4py_that_does_not_suit_the_launcher_is_noticed(lab):
+    program = """
+        try:
+            provisioner.mpi.init()
+        except provisioner.InputError as error:
+            print(error)
+    """
+    assert run(lab, "MPICH 5", "mpirun -np 2", program, "Open MPI 4").stdout.count("each is rank 0 of 1") == 2
+
+
+@pytest.mark.parametrize("cuda_started", [False, True])
+def test_the_leased_gpu_becomes_current_even_if_mpi_has_started_cuda(lab, tmp_path_factory, cuda_started):
+    host = FakeHost(tmp_path_factory.mktemp("host"))
+    (host.folder / "lib/libcuda.so.1").write_bytes(library_bytes("fake_cuda_by_uuid.c", "libcuda.so.1"))
+    uuids = "".join(gpu.uuid.removeprefix("GPU-").replace("-", "") for gpu in host.gpus)
+    program = f"""
+        cuda = ctypes.CDLL("libcuda.so.1")
+        if {cuda_started}:
+            cuda.cuInit(0)
+        place = provisioner.mpi.init(gpu_ids="6,5", bootstrap=False)
+        report(pe=place.rank, device=place.device, current=ctypes.c_long.in_dll(cuda, "current_gpu").value)
+    """
+    run(lab, "Open MPI 4", "mpirun -np 2", program, env={**host.env(), "FAKE_CUDA_UUIDS": uuids})
+    pes = lab.pes()
+    assert [each["current"] for each in pes] == [6, 5]
+    assert [each["device"] for each in pes] == ([6, 5] if cuda_started else [0, 1])
+    assert column(pes, "CUDA_VISIBLE_DEVICES") == [None if cuda_started else "6,5"] * 2
