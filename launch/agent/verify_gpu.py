@@ -10,10 +10,9 @@ import itertools
 from typing import Any
 
 import cupy
+import numpy  # type: ignore[import-not-found, unused-ignore]
 
 from . import nvshmem
-
-numpy = __import__("numpy")  # CuPy brings it; named this way so that type checks do not need it
 
 # An odd length between untouched margins shows a transfer that is rounded either way.
 _CHECKED = (4 << 20) + 3

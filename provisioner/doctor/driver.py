@@ -20,6 +20,7 @@ class GpuState:
     links_present: int | None
     switched: bool
     fabric: Fabric | None
+    c2c: bool  # joined to its CPU by NVLink, as on Grace; PCIe then carries little
     lanes: int | None
     most_lanes: int | None
     repair_pending: bool
@@ -47,9 +48,13 @@ def _state(device: Device, gpu: Gpu) -> GpuState:
     links, ports = working_links(device, gpu.compute_capability), read_ports(device, gpu)
     return GpuState(
         links_up=None if links is None else len(links),
-        links_present=device.field(pynvml.NVML_FI_DEV_NVLINK_LINK_COUNT),
+        # The A800 and H800 are sold with some of their links off.
+        links_present=None
+        if "800" in (gpu.name or "")
+        else device.field(pynvml.NVML_FI_DEV_NVLINK_LINK_COUNT),
         switched=bool(ports and ports.to_switches),
         fabric=read_fabric(device),
+        c2c=bool(device.field(pynvml.NVML_FI_DEV_C2C_LINK_COUNT)),
         lanes=device.get("GetCurrPcieLinkWidth"),
         most_lanes=device.get("GetMaxPcieLinkWidth"),
         repair_pending=repair_is_pending(device),

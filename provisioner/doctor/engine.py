@@ -81,7 +81,7 @@ def survey_image(request: Request, machine: Machine, need: Need) -> tuple[Survey
             f"{image} has no python3 to look with: {said}", "add Python 3.8 or later; -n needs it too"
         )
     if outcome.code == 125:
-        return None, fail(said, "a job in this image would fail in the same way")
+        return None, fail(said or f"{image} does not start", "a job in this image would fail in the same way")
     how = f"ran for {_TIME_LIMIT:g} s" if outcome.reason == "timeout" else f"ended with code {outcome.code}"
     return None, fail(
         f"the container {how} without running the checks: {said or 'it printed nothing'}",

@@ -13,7 +13,7 @@ from ..launch.agent.survey import take_survey
 from ..launch.context import error_for
 from ..launch.options import LaunchOptions
 from ..launch.ranks.detect import LauncherRank
-from ..need import Need, resolve
+from ..need import Need, resolve, visible_reach
 from ..request import Request
 from ..topology.errors import InputError, UnavailableError
 from ..topology.load import load_topology
@@ -128,6 +128,10 @@ def _scope(machine: Machine, request: Request) -> tuple[tuple[int, ...], Need | 
     if not asked.pool:
         raise InputError("--exclude leaves no GPU to check")
     sound = tuple(index for index in asked.pool if not (machine.gpu(index).fault or machine.gpu(index).mig))
+    if request.launch.container and (reach := visible_reach(machine, os.environ)):
+        sound = tuple(
+            index for index in sound if index in reach.gpus
+        )  # a container gets no more than we have
     count = asked.count if isinstance(request.demand.count, int) else len(sound)
     if count > len(asked.pool):
         raise UnavailableError(f"asked for {count} GPUs, but {machine.source} offers only {len(asked.pool)}")

@@ -18,6 +18,8 @@ _ACS_REDIRECTS = 0b1100  # of requests and of completions
 
 
 def lanes(facts: Facts) -> Verdict:
+    if all(state.c2c for state in facts.working_gpus().values()):
+        return skip("not needed: these GPUs reach their CPU by NVLink")
     known = {gpu: state for gpu, state in facts.working_gpus().items() if state.lanes and state.most_lanes}
     if not known:
         return skip("NVML does not tell the PCIe widths")
@@ -128,7 +130,7 @@ def iommu(facts: Facts) -> Verdict:
         dev.name: read_text(dev / "iommu_group/type") for dev in devices if (dev / "iommu_group").exists()
     }
     if translated := [name for name, mode in modes.items() if mode in ("DMA", "DMA-FQ")]:
-        if any(gpu.clique for gpu in facts.gpus):
+        if all(state.c2c for state in facts.working_gpus().values()):
             return skip("not needed: these GPUs reach their CPU by NVLink")
         return warn(
             f"the IOMMU translates for {translated[0]} (iommu_group/type is {modes[translated[0]]}), "

@@ -30,7 +30,7 @@ def preflight(situation: Situation, plan: Plan) -> tuple[str, ...]:
     warnings = [] if plan.container else [*_config_files(situation, plan, env), *_process(plan, env)]
     if not plan.simulated:
         _refuse_old_gpus(situation, plan)
-        warnings += _pairs_without_p2p(situation, plan, env)
+        warnings += _rdma(situation, plan, env)
         if not plan.container:
             _refuse_unwritable_tmp(plan, env)
     return tuple(warning for warning in warnings if warning not in plan.warnings)
@@ -92,24 +92,34 @@ def _refuse_unwritable_tmp(plan: Plan, env: Mapping[str, str]) -> None:
         )
 
 
-def _pairs_without_p2p(situation: Situation, plan: Plan, env: Mapping[str, str]) -> Iterator[str]:
-    """Such a pair was chosen because a NIC is up, so RDMA has to work."""
+def _why_rdma(situation: Situation, plan: Plan) -> tuple[str, str] | None:
+    """Why the job cannot do without RDMA, and how it could."""
+    machine, world = situation.machine, situation.context.world
     gpus = sorted({rank.placement.gpu for rank in plan.ranks} or plan.gpus)
-    apart = [pair for pair in combinations(gpus, 2) if situation.machine.link(*pair).p2p is False]
-    if not apart:
+    for a, b in combinations(gpus, 2):
+        if machine.link(a, b).p2p is False:
+            return f"GPUs {a} and {b} have no P2P and need RDMA", "add --min-link p2p"
+    if world and len(world.hosts) > 1 and not any(machine.gpu(index).clique for index in gpus):
+        return "PEs on several hosts need RDMA", "keep the job on one host"
+    return None
+
+
+def _rdma(situation: Situation, plan: Plan, env: Mapping[str, str]) -> Iterator[str]:
+    transport, need = tuning.remote_transport(env), _why_rdma(situation, plan)
+    if need is None or transport in ("ucx", "libfabric"):  # these two can do without verbs
         return
-    problem = f"GPUs {apart[0][0]} and {apart[0][1]} have no P2P and need RDMA"
-    if tuning.remote_transport(env) == "none":
-        yield f"{problem}, which NVSHMEM_REMOTE_TRANSPORT turns off; unset it, or add --min-link p2p"
+    problem, way_out = need
+    if transport == "none":
+        yield f"{problem}, which NVSHMEM_REMOTE_TRANSPORT turns off; unset it, or {way_out}"
         return
     verbs = [path for path in situation.context.devices if path.startswith("/dev/infiniband/uverbs")]
     if not any(plan.container or os.access(host_root() / path[1:], os.R_OK | os.W_OK) for path in verbs):
         message = (
-            f"{problem}, but you can open no /dev/infiniband/uverbs device; add --min-link p2p, "
+            f"{problem}, but you can open no /dev/infiniband/uverbs device; {way_out}, "
             "or see `provision doctor`"
         )
-        # A command run once may never put the two in one world, and UCX can do without verbs.
-        if plan.ranks and "NVSHMEM_REMOTE_TRANSPORT" not in env:
+        # Only with -n is it sure that the two are in one world.
+        if plan.job.serve_pmi and "NVSHMEM_REMOTE_TRANSPORT" not in env:
             raise UnavailableError(message)
         yield message
     limit = surroundings.soft_limit(resource.RLIMIT_MEMLOCK)

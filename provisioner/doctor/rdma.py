@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ..launch.agent.surroundings import ENOUGH_MEMLOCK
 from ..topology.model import Nic
-from ..topology.nics import fabric_nics, nearest_nics
+from ..topology.nics import match_nics, nearest_nics
 from ..topology.sources.sysfs import host_root, names_in, read_text
 from ..topology.units import counted, format_size
 from .facts import Facts
@@ -42,7 +42,7 @@ def ports(facts: Facts) -> Verdict:
             )
         return skip(f"{found}, which a job on one host does not need")
     facts.rdma_nics()
-    fabric = fabric_nics(facts.machine)
+    fabric = tuple(dict.fromkeys(filter(None, match_nics(facts.machine, [gpu.index for gpu in facts.gpus]))))
     names = ", ".join(f"{nic.name}:{nic.port}" for nic in fabric)
     return together(_port_problems(facts, fabric), ok(f"jobs get the active ports {names}"))
 

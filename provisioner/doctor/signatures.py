@@ -132,8 +132,8 @@ SIGNATURES = (
     Signature(
         "address-handle",
         ("unable to create ah",),
-        "IBGDA could not address a peer; the cause is not established, and a newer build has helped",
-        "check the RoCE GIDs, and see https://github.com/NVIDIA/nvshmem/issues/33",
+        "IBGDA could not address a peer; the cause is not established, and rebuilding NVSHMEM has helped",
+        "try a release after 3.4.5, and see https://github.com/NVIDIA/nvshmem/issues/21 and /33",
     ),
     Signature(
         "ibgda-mapping",

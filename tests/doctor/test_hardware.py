@@ -170,6 +170,19 @@ def test_degraded_links(doctor, new_host):
     checks.expect("pcie-width", "warn", "4 of 16")
 
 
+def test_what_some_models_lack_by_design_is_no_fault(doctor, new_host):
+    host = new_host("dgx-h100")
+    set_iommu(host, "DMA")
+    for gpu in host.gpus:
+        gpu.links_down = set(range(8, 18))
+        gpu.answers["GetCurrPcieLinkWidth"] = (0, 1)
+    assert doctor(env=host.env()).problems >= {"nvlink", "pcie-width", "iommu"}
+    for gpu in host.gpus:
+        gpu.spec = replace(gpu.spec, name="NVIDIA H800")
+        gpu.answers["GetFieldValues.170.0"] = (0, 10)  # the links to a Grace CPU
+    assert doctor(env=host.env()).problems <= OF_THE_PROCESS
+
+
 def test_cards_without_a_bridge_are_healthy_and_half_a_bridge_is_not(doctor, new_host):
     host = new_host("pcie-pairs")
     for gpu in host.gpus[:2]:

@@ -67,7 +67,7 @@ def test_the_engine_matters_only_with_an_image(doctor, tmp_path):
     doctor(*IMAGE, env=absent).expect("container-engine", "fail", "found no container engine")
 
 
-def test_a_real_machines_gpus_must_arrive(doctor, tmp_path_factory):
+def test_a_real_machines_gpus_must_arrive(doctor, engine, tmp_path_factory):
     host = FakeHost(tmp_path_factory.mktemp("host"), "pcie-pairs")
     host.root.write("run/systemd/system/unit", "")
     checks = doctor(*IMAGE, "-e", "HOOK_GIVES_NOTHING=1", env=host.env())
@@ -78,7 +78,8 @@ def test_a_real_machines_gpus_must_arrive(doctor, tmp_path_factory):
     for index in range(len(host.gpus)):
         os.symlink(f"../nvidia{index}", host.root.path / f"dev/char/195:{index}")
     driver = ("-v", f"{host.folder}/lib:/driver:ro", "-e", "LD_LIBRARY_PATH=/driver", "-e", "FAKE_CUDA")
-    checks = doctor(*IMAGE, *driver, env=host.env())
+    checks = doctor(*IMAGE, *driver, env={**host.env(), "CUDA_VISIBLE_DEVICES": "2,3"})
+    assert engine.gpu_requests()[-1] == [gpu.uuid for gpu in host.gpus[2:4]]
     checks.expect("cuda", "ok", "in the container")
     checks.expect("device-links", "ok")
 

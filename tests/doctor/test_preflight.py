@@ -101,6 +101,15 @@ def test_locked_memory_matters_only_where_rdma_is_needed(preflight, host):
     assert preflight(host.env(), limited, nproc=4) == ""
 
 
+def test_a_real_launch_warns_and_refuses(provision, host, tmp_path):
+    (tmp_path / ".nvshmem.conf").write_text("NVSHMEM_BOOTSTRAP=MPI\n")
+    job = ("--", "touch", "ran")
+    assert "have no P2P" in provision("--nvshmem", "-n", 8, *job, env=host.env(), code=125).stderr
+    assert not (tmp_path / "ran").exists() and provision.json("ls", env=host.env())["sessions"] == []
+    assert "nvshmem.conf:1" not in provision("-n", 2, *job, env={"HOME": tmp_path}).stderr
+    assert "nvshmem.conf:1" in provision("--nvshmem", "-n", 2, *job, env={"HOME": tmp_path}).stderr
+
+
 def test_a_gpu_that_is_too_old(preflight, tmp_path, nvshmem):
     host = FakeHost(tmp_path / "old", "pcie-8")
     host.gpus[1].spec = replace(host.gpus[1].spec, compute_capability=(6, 1))
