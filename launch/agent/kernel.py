@@ -10,8 +10,18 @@ from typing import NoReturn, Sequence
 
 from . import linux
 from .job import Job, StartError, say
-from .kernel_cluster import AS_RANK, cluster_hosts, mpirun_command, rank_in_job, session_variables, unpacked
+from .kernel_cluster import (
+    AS_RANK,
+    Rank,
+    cluster_hosts,
+    forwarded,
+    mpirun_command,
+    rank_in_job,
+    session_variables,
+    unpacked,
+)
 from .kernel_plan import COMMAND, KernelPlan
+from .launchers import launcher_in
 from .server import adapted
 from .spawn import Attachment, become, find_program
 from .supervisor import Supervisor
@@ -22,7 +32,8 @@ def main() -> None:
     try:
         _run(options)
     except StartError as error:
-        say(f"error: {error}")
+        # Advice that is shared with the command line names its command, which a kernel lacks.
+        say(f"error: {error}".replace("provision --nvshmem --", COMMAND))
         sys.exit(error.code)
 
 
@@ -50,32 +61,29 @@ def _run(options: argparse.Namespace) -> NoReturn:
     for name, value in session_variables().items():
         os.environ.setdefault(name, value)
     find_program(command[0], os.environ)
-    if options.once:
-        job = adapted(plan.once(command, os.environ))
-        become(command, job.environment(os.environ))
-    if place := rank_in_job(os.environ):
-        _become_pe(plan, command, *place)
+    if rank := rank_in_job(os.environ):
+        _become_pe(plan, command, rank)
+    if options.once or launcher_in(command):
+        become(command, adapted(plan.once(command, os.environ)).environment(os.environ))
     hosts = [] if options.local else cluster_hosts(os.environ)
     if len(hosts) > 1:
-        env = {"MASTER_PORT": plan.defaults["MASTER_PORT"], **os.environ, "MASTER_ADDR": hosts[0]}
+        env = {"MASTER_PORT": plan.defaults["MASTER_PORT"], **forwarded(os.environ), "MASTER_ADDR": hosts[0]}
         become(mpirun_command(command, hosts, len(plan.visible(env)), env), env)
     sys.exit(_supervise(adapted(_with_pmi(plan.local_pes(command, os.environ)))))
 
 
-def _become_pe(plan: KernelPlan, command: Sequence[str], rank: int, size: int, local_size: int) -> NoReturn:
+def _become_pe(plan: KernelPlan, command: Sequence[str], rank: Rank) -> NoReturn:
     gpus = len(plan.visible(os.environ))
-    if local_size != gpus:
+    if rank.local_size != gpus:
         raise StartError(
-            f"mpirun started {local_size} PEs in {os.uname().nodename}, where the number of GPUs is {gpus}; "
-            "set CUDA_VISIBLE_DEVICES to as many GPUs as every kernel has",
+            f"mpirun started {rank.local_size} PEs in {os.uname().nodename}, where the number of GPUs is {gpus}; "
+            "they must be equal, and CUDA_VISIBLE_DEVICES picks fewer GPUs",
             2,
         )
-    job = plan.one_pe(command, os.environ, rank, size)
-    if "OMPI_COMM_WORLD_RANK" in os.environ:
-        job = replace(job, env={**job.env, "NVSHMEM_BOOTSTRAP": "MPI"})
-    else:
-        job = _with_pmi(job)
-    job = adapted(job)
+    # On one host NVSHMEM numbers PEs by rank, which Open MPI's local ranks need not follow.
+    local_rank = rank.rank if rank.size == gpus else rank.local_rank
+    job = plan.one_pe(command, os.environ, rank.rank, local_rank, rank.size)
+    job = adapted(replace(job, channel=rank.channel, warns=rank.rank == 0))
     (process,) = job.processes
     if process.cpus:
         linux.bind_cpus(process.cpus)

@@ -86,21 +86,22 @@ class KernelPlan:
         count = len(self.visible(environ))
         return Job(
             command,
-            processes=[self._process(rank, count, environ) for rank in range(count)],
+            processes=[self._process(rank, rank, count, environ) for rank in range(count)],
             env={**_under(environ, {**self.defaults, **self.one_kernel}), "MASTER_ADDR": "127.0.0.1"},
             unset=[name for name in environ if name.startswith(("PMI_", "PMIX_"))],
             serve_pmi=True,
             nvshmem=True,
         )
 
-    def one_pe(self, command: Sequence[str], environ: Mapping[str, str], rank: int, size: int) -> Job:
-        """Of a job that spans kernels, each with as many PEs, numbered kernel by kernel."""
-        processes = [self._process(rank, size, environ)]
+    def one_pe(
+        self, command: Sequence[str], environ: Mapping[str, str], rank: int, local_rank: int, size: int
+    ) -> Job:
+        """Of a job that an mpirun starts, which may span kernels."""
+        processes = [self._process(rank, local_rank, size, environ)]
         return Job(command, processes, env=_under(environ, self.defaults), nvshmem=True)
 
-    def _process(self, rank: int, size: int, environ: Mapping[str, str]) -> Process:
+    def _process(self, rank: int, local_rank: int, size: int, environ: Mapping[str, str]) -> Process:
         gpus = self.visible(environ)
-        local_rank = rank % len(gpus)
         gpu = gpus[local_rank]
         place = {"RANK": rank, "LOCAL_RANK": local_rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": len(gpus)}
         identity = {**gpu.identity, **{name: str(number) for name, number in place.items()}}

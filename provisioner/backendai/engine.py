@@ -30,10 +30,11 @@ _FIRST_DOCKER_WITH_REQUESTS = (19, 3)
 _CDI_FOLDERS = ("etc/cdi", "var/run/cdi")
 _CDI_KIND = re.compile(r"""\bkind["']?\s*:\s*["']?nvidia\.com/gpu(?![\w.-])""")
 _ANSWER_TIME = 30
+_GPU_VARIABLE = "NVIDIA_VISIBLE_DEVICES"
 # The stock plugin's kernels can also encode video and draw.
 _FURTHER_CAPABILITIES = ["video", "graphics", "display"]
-# Only a few fields of the create request are taken, and none of them depends on the image.
-_ANY_CONTAINER = LaunchOptions(command=(), container=ContainerOptions(image="kernel"))
+# Only a few fields of the create request are taken, and none of them depends on the image or its user.
+_ANY_CONTAINER = LaunchOptions(command=(), container=ContainerOptions(image="kernel", user="work"))
 
 
 @dataclass(frozen=True)
@@ -116,14 +117,24 @@ def host_devices() -> tuple[str, ...]:
     return discover_context(_ANY_CONTAINER, 0).devices
 
 
+def _create_body(engine: Engine | None, uuids: Sequence[str]) -> dict[str, Any]:
+    spec = plan_container("", uuids, Job(()), _ANY_CONTAINER, discover_context(_ANY_CONTAINER, len(uuids)))
+    return create_body(spec, engine.facts if engine else None)
+
+
+def container_defaults() -> dict[str, str]:
+    """The tuning variables that our own containers get."""
+    pairs = (entry.partition("=") for entry in _create_body(None, ())["Env"])
+    return {name: value for name, _, value in pairs if name != _GPU_VARIABLE}
+
+
 def container_settings(engine: Engine | None, uuids: Sequence[str]) -> dict[str, Any]:
     """The part of our own create request that the agent does not make itself. No GPUs: a simulated machine."""
-    spec = plan_container("", uuids, Job(()), _ANY_CONTAINER, discover_context(_ANY_CONTAINER, len(uuids)))
-    body = create_body(spec, engine.facts if engine else None)
+    body = _create_body(engine, uuids)
     ours = body["HostConfig"]
     host = {"ShmSize": ours["ShmSize"]}
-    # The agent's value for a variable loses to ours, so only what follows from the lease is set here.
-    env = [entry for entry in body["Env"] if entry.startswith("NVIDIA_VISIBLE_DEVICES=")]
+    # Ours would beat the user's value of a variable, so only what follows from the lease is set here.
+    env = [entry for entry in body["Env"] if entry.startswith(f"{_GPU_VARIABLE}=")]
     # The agent passes the RDMA devices itself.
     if devices := [each for each in ours["Devices"] if not each["PathOnHost"].startswith("/dev/infiniband/")]:
         host["Devices"] = devices

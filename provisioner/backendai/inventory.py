@@ -54,7 +54,7 @@ class Inventory:
             )
 
     def capacity(self, gpu: Gpu) -> int:
-        return gpu.memory or 0 if self.by_memory else 1
+        return (gpu.memory or 0) if self.by_memory else 1
 
     def amounts(self, booking: Booking) -> dict[int, int]:
         """By index. A kernel from before a change of the slot may have been booked in the other unit."""

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from ..launch import environment
 from ..launch.agent.kernel_plan import BUNDLE_FILE, COMMAND, FOLDER, GpuPlan, KernelPlan
+from ..launch.agent.launchers import no_open_mpi_singletons
 from ..launch.bundle import write_bundle
 from ..leases.acquire import free_port
 from ..topology.affinity import place
 from ..topology.model import Machine
-from .engine import host_devices
+from .engine import container_defaults, host_devices
 
 # Every kernel has the agent's own Python, whatever its image holds.
 _SCRIPT = f"""#!/bin/sh
@@ -55,10 +56,14 @@ def write_plan(
             for rank, placement in enumerate(placements)
         ],
         defaults={
+            **container_defaults(),
             **environment.visible_devices(machine, ordered, in_container=True),
             **environment.rendezvous_defaults(free_port(()), len(gpus)),
             "PROVISION_SESSION": session,
         },
-        one_kernel=environment.one_host_defaults(machine, gpus, True, host_devices()),
+        one_kernel={
+            **environment.one_host_defaults(machine, gpus, True, host_devices()),
+            **no_open_mpi_singletons(f"Open MPI cannot join {COMMAND} ... use mpirun -np N {COMMAND}"),
+        },
         run_once=environment.nic_defaults(nics, True, {}, pin=False),
     ).write(str(folder))

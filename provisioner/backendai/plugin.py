@@ -78,9 +78,12 @@ class CudaPlugin(AbstractComputePlugin):
         machine = await asyncio.to_thread(load_topology)
         inventory = Inventory(machine, settings)
         inventory.check()
-        found = None
-        with contextlib.suppress(*[UnavailableError] if machine.simulated else []):
+        try:
             found = await engine.find_engine(needs_gpus=not machine.simulated)
+        except UnavailableError:
+            if not machine.simulated:
+                raise
+            found = None
         self._driver = await asyncio.to_thread(read_driver, machine)
         self._use(inventory, found)
         self._allocator.leases.adopt_earlier()

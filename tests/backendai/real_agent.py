@@ -26,7 +26,7 @@ from ai.backend.agent.config.unified import AgentUnifiedConfig
 from ai.backend.agent.docker import intrinsic
 from ai.backend.agent.docker.agent import DockerAgent, DockerKernelCreationContext
 from ai.backend.agent.docker.kernel import DockerKernel
-from ai.backend.agent.docker.resources import load_resources, scan_available_resources
+from ai.backend.agent.docker.resources import load_resources
 from ai.backend.agent.types import KernelOwnershipData
 from ai.backend.common.docker import ImageRef
 from ai.backend.common.types import ClusterMode, ResourceSlot, SessionTypes, SlotName
@@ -71,6 +71,7 @@ class Host:
         if cores:
             intrinsic.libnuma.get_available_cores = AsyncMock(return_value=set(range(len(cores))))
             intrinsic.libnuma.node_of_cpu = cores.__getitem__
+        pynvml.nvmlDeviceGetNumGpuCores = lambda handle: 5120  # a V100's; the stand-in driver lacks the call
         if block == OURS:
             _stand_in_for_libcudart()
         self.config = _configuration(Path(folder), block, agents, mode, ports)
@@ -82,7 +83,7 @@ class Host:
             computers = {"agent0": {name: await _context(plugin) for name, plugin in plugins.items()}}
         self.agents = [_agent(self.config, name, each) for name, each in computers.items()]
         self.plugins = {name: each.instance for name, each in self.agents[0].computers.items()}
-        await scan_available_resources(self.plugins)
+        await self.slots()  # which also tells the agent the slots' types
         return {name: type(plugin).__module__ for name, plugin in self.plugins.items()}
 
     async def stop(self):
@@ -107,7 +108,7 @@ class Host:
     async def slots(self, agent=0):
         if await self.can_split():
             return await self.allocator.get_updated_slots(self.agents[agent].id)
-        return await scan_available_resources(self.plugins)
+        return await self.agents[agent].scan_available_resources()
 
     async def booked(self, agent=0):
         amounts = self.agents[agent].computers["cuda"].alloc_map.allocations.values()
@@ -196,7 +197,7 @@ def _stand_in_for_libcudart():
         "uuid": uuid.UUID(gpus[index].uuid[4:]).bytes,
         "pciBusID_str": gpus[index].bus_id,
         "totalGlobalMem": gpus[index].memory,
-        "multiProcessorCount": 0,
+        "multiProcessorCount": 80,
     }
     plugin.libnvml = MagicMock(get_driver_version=lambda: "580.65.06")
     info = aiodocker.system.DockerSystem.info

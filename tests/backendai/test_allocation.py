@@ -1,14 +1,14 @@
 """The plugin in a real agent, on simulated machines and with no container engine."""
 
 import json
-import subprocess
-import sys
+import re
 
 import pytest
 
 from provisioner import load_topology, select_gpus
 from tests.backendai.remote import GIB, AgentError
 from tests.support.command import eventually
+from tests.support.needs import ROOT
 
 BY_MEMORY = {"slot": "cuda.mem"}
 
@@ -37,25 +37,16 @@ def test_the_stock_plugin_must_be_blocked_or_removed(start_agent):
         start_agent(block=None)
 
 
-def test_only_the_plugin_imports_the_agent():
-    script = """
-import importlib, pkgutil, sys, provisioner
-class Tripwire:
-    def find_spec(self, name, *_):
-        if name == "ai":
-            raise ImportError("the agent")
-sys.meta_path.insert(0, Tripwire())
-for module in pkgutil.walk_packages(provisioner.__path__, "provisioner."):
-    try:
-        module.name.endswith("__main__") or importlib.import_module(module.name)
-    except ImportError as error:
-        if str(error) == "the agent":
-            print(module.name)
-"""
-    found = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert found.split() == [
-        f"provisioner.backendai.{name}" for name in ("alloc_map", "metrics", "plugin", "saved")
+def test_nothing_outside_the_plugin_can_import_the_agent():
+    sources = [
+        path for folder in ("provisioner", "launch", "topology") for path in (ROOT / folder).rglob("*.py")
     ]
+    importers = [
+        path
+        for path in sources
+        if re.search(r"(?m)^\s*(from|import) .*\b(ai\.backend|backendai)\b", path.read_text())
+    ]
+    assert {path.parent for path in importers} == {ROOT / "provisioner" / "backendai"}
 
 
 @pytest.mark.parametrize("preset", ["dgx-1v", "pcie-pairs", "dgx-2"])

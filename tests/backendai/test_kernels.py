@@ -6,6 +6,8 @@ import resource
 
 import pytest
 
+from provisioner.backendai.engine import Engine, container_settings
+from provisioner.launch.container.body import EngineFacts
 from tests.backendai.remote import GIB, AgentError, resources_of
 from tests.support.command import eventually
 
@@ -83,6 +85,12 @@ def test_podman_gets_cdi_names(start_agent, podman, host):
     arguments = start_agent(env=podman.env).plugin("generate_docker_args", None, {"cuda.device": {"4": 1}})
     name = f"nvidia.com/gpu={host.gpus[4].uuid}"
     assert arguments["HostConfig"]["DeviceRequests"] == [{"Driver": "cdi", "DeviceIDs": [name]}]
+
+
+def test_docker_from_before_device_requests_gets_the_runtime():
+    settings = container_settings(Engine("", EngineFacts(), by_runtime=True), ["GPU-a", "GPU-b"])
+    assert settings["HostConfig"]["Runtime"] == "nvidia" and "DeviceRequests" not in settings["HostConfig"]
+    assert settings["Env"] == ["NVIDIA_VISIBLE_DEVICES=GPU-a,GPU-b", "NVIDIA_DRIVER_CAPABILITIES=all"]
 
 
 def test_gpus_are_free_once_their_kernel_has_ended(start_agent, provision):
@@ -186,13 +194,15 @@ def test_switching_over_and_back_with_running_kernels(start_agent, provision):
 def test_it_reports_as_the_stock_plugin_does(start_agent):
     stock, ours = start_agent(name="stock", **STOCK_ONLY), start_agent()
     allocation = {"cuda.device": {"5": 1, "2": 1}}
-    for call in (["get_metadata"], ["available_slots"], ["get_attached_devices", allocation]):
-        assert ours.plugin(*call) == stock.plugin(*call)
+    for method in ("get_metadata", "available_slots", "extra_info"):
+        assert ours.plugin(method) == stock.plugin(method)
+    attached = ours.plugin("get_attached_devices", allocation)
+    assert [each["data"] for each in attached] == [{"smp": 80, "mem": 32 * GIB}] * 2
+    assert stock.plugin("get_attached_devices", allocation) in (attached, [])  # 25.15's finds none
     assert (
         ours.plugin("generate_resource_data", allocation).items()
         >= stock.plugin("generate_resource_data", allocation).items()
     )
-    assert ours.plugin("extra_info") == stock.plugin("extra_info")
 
 
 def test_after_a_gpu_is_lost_a_kernel_is_known_by_its_uuids(start_agent, provision, host):

@@ -18,7 +18,8 @@ PATH = "/opt/mpi:/usr/local/bin:/usr/bin:/bin"
 START_SSH = """
 mkdir -p /root/.ssh /opt/mpi && cp /home/config/ssh/id_cluster.pub /root/.ssh/authorized_keys
 echo 'Port 2200\nStrictHostKeyChecking no\nLogLevel error\nIdentityFile /home/config/ssh/id_cluster' >/root/.ssh/config
-/opt/kernel/dropbearmulti dropbear -r /home/config/ssh/dropbear_rsa_host_key -p 2200 -P /tmp/dropbear.pid
+/opt/kernel/dropbearmulti dropbearkey -t ed25519 -f /tmp/host-key
+/opt/kernel/dropbearmulti dropbear -r /tmp/host-key -p 2200 -P /tmp/dropbear.pid
 """
 
 pytestmark = pytest.mark.usefixtures("host")
@@ -112,6 +113,7 @@ def test_defaults_give_way_to_the_users_values(make_kernel, provision):
     nics = "$RANK $NVSHMEM_HCA_LIST $NVSHMEM_ENABLE_NIC_PE_MAPPING"
     assert kernel.shown(nics) == [f"{pe['rank']} {pe['nic']}:1 1" for pe in planned["ranks"]]
     assert kernel.shown(nics, NVSHMEM_HCA_LIST="mine") == ["0 mine ", "1 mine "]
+    assert kernel.shown("$MPIR_CVAR_CH4_CMA_ENABLE $HOME", "--once") == ["0 /root"]
     assert set(kernel.shown("$PROVISION_SESSION")) == {provision.sessions()[0]["id"]}
 
 
@@ -133,13 +135,19 @@ def test_failures_and_bad_usage(make_kernel):
     kernel("nvshmem-run", "--local", "/bin/true", **no_mpi)
 
 
+def test_programs_and_launchers_of_open_mpi(make_kernel):
+    kernel = make_kernel(2, environ={"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"})
+    assert "Use: mpirun -np 2 nvshmem-run ompi_info" in kernel("nvshmem-run", "ompi_info", code=2).stderr
+    mpirun = ("mpirun.openmpi", "--oversubscribe", "-np", "2")
+    inside = kernel(*mpirun, "nvshmem-run", "python3", "/hello.py").stdout
+    assert pes_in(inside) == [("0 of 2", "0"), ("1 of 2", "3")]
+    around = kernel("nvshmem-run", *mpirun, "python3", "/hello.py").stdout
+    assert sorted(re.findall(r"PE (\d+ of \d+)", around)) == ["0 of 2", "1 of 2"]
+
+
 @pytest.mark.parametrize("mpirun", ["mpirun.openmpi", "mpirun.mpich"])
 def test_a_cluster_session_forms_one_world(cluster, mpirun):
-    cluster(
-        "sh",
-        "-c",
-        f"printf '#!/bin/sh\\nexec {need_program(mpirun)} \"$@\"\\n' > /opt/mpi/mpirun; chmod +x /opt/mpi/*",
-    )
+    cluster("ln", "-s", need_program(mpirun), "/opt/mpi/mpirun")
     output = cluster("nvshmem-run", "python3", "/hello.py").stdout
     assert pes_in(output) == [(f"{pe} of 4", gpu) for pe, gpu in enumerate("0312")]
     text = "$RANK $LOCAL_RANK $BACKENDAI_CLUSTER_HOST $MASTER_ADDR $MINE [$NVSHMEM_REMOTE_TRANSPORT]"
