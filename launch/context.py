@@ -46,7 +46,6 @@ class Context:
     devices: tuple[str, ...]  # RDMA, GDRCopy and IMEX device files
     mps: bool
     installed: Adaptation  # what the host's software needs; empty for a container, whose agent finds out
-    gpu_files: int = 0  # in /dev, where a cgroup does not hide them as it does from NVML
     launcher: Launcher | None = None  # that the command names
     channel: str | None = None  # of a launcher around us, if the command is to use it
     world: World | None = None  # once this process and the launcher's other ranks have agreed
@@ -104,7 +103,6 @@ def discover_context(options: LaunchOptions, gpu_count: int) -> Context:
         devices=tuple(sorted(path.removeprefix(root) for path in devices if not os.path.isdir(path))),
         mps=os.path.exists(os.path.join(mps_folder, "control")),
         installed=Adaptation() if options.container else _inspect_installation(options, gpu_count, rank),
-        gpu_files=len(glob.glob(glob.escape(root) + "/dev/nvidia[0-9]*")),
         launcher=launcher,
         channel=rank.channel if rank else None,
     )

@@ -109,8 +109,8 @@ def make_plan(
 
         own = processes[world.local_rank]
         processes = [into_container(own, context.environ) if options.container else own]
-    # Workers that a launcher starts must not take the PMI of one around it for theirs.
-    starts_pes = bool(options.nproc or context.launcher)
+    # Neither our PEs nor torchrun's workers may take the PMI of a launcher around us for theirs.
+    starts_pes = bool(options.nproc or (context.launcher and context.launcher.kind == "torchrun"))
     job = Job(
         command=options.command or (),
         processes=processes or [_process(whole_set, {}, options.bind)],
@@ -160,25 +160,14 @@ def _shared_environment(
     user: Mapping[str, str],
 ) -> tuple[dict[str, str], list[str]]:
     world = context.world
-    port = (world and world.port) or port
-    defaults = environment.rendezvous_defaults(port, len(gpus))
-    overrides = environment.heap_settings(options.heap)
+    defaults, overrides = _meeting_place(
+        (world and world.port) or port, machine, gpus, options, context, user
+    )
+    overrides |= environment.heap_settings(options.heap)
     warnings: list[str] = []
-    if world and len(world.hosts) > 1:
-        from .ranks.variables import several_hosts_defaults
-
-        defaults |= several_hosts_defaults(world, options.nvshmem, user)
-    if world and context.is_pe and len(world.hosts) > 1:
-        defaults["MASTER_ADDR"] = world.address
-    elif options.nproc or context.is_pe:
-        defaults |= environment.one_host_defaults(machine, gpus, options.nvshmem, context.devices)
-        # These PEs meet here, whatever an earlier job left in the shell.
-        overrides |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    else:
-        defaults |= environment.nic_defaults(
-            [each.nic for each in placements], options.nvshmem, user, pin=False
-        )
-        defaults["PET_MASTER_PORT"] = user.get("MASTER_PORT", str(port))
+    if not (options.nproc or context.is_pe):
+        nics = [each.nic for each in placements]
+        defaults |= environment.nic_defaults(nics, options.nvshmem, user, pin=False)
     if options.pe_count(len(gpus)) > 1:
         defaults |= no_open_mpi_singletons("Open MPI cannot join provision -n ... use mpirun -np N provision")
     if context.launcher:
@@ -206,6 +195,29 @@ def _shared_environment(
 
         env |= shared_by_ranks(world, context.environ)
     return env, warnings
+
+
+def _meeting_place(
+    port: int,
+    machine: Machine,
+    gpus: Sequence[int],
+    options: LaunchOptions,
+    context: Context,
+    user: Mapping[str, str],
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Where the job's processes find each other: defaults, and values that beat inherited ones."""
+    defaults, world = environment.rendezvous_defaults(port, len(gpus)), context.world
+    if world and len(world.hosts) > 1:
+        from .ranks.variables import several_hosts_defaults
+
+        defaults |= several_hosts_defaults(world, options.nvshmem, user)
+        if context.is_pe:
+            return {**defaults, "MASTER_ADDR": world.address}, {}
+    if options.nproc or context.is_pe:
+        defaults |= environment.one_host_defaults(machine, gpus, options.nvshmem, context.devices)
+        # These PEs meet here, whatever an earlier job left in the shell.
+        return defaults, {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    return {**defaults, "PET_MASTER_PORT": user.get("MASTER_PORT", str(port))}, {}
 
 
 def _rank(

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ...topology.errors import UnavailableError
+from ..agent import wire
 from . import network, slurm
 from .broadcast import Broadcast
 from .detect import LauncherRank
@@ -35,9 +36,14 @@ class Meeting:
         link = self.hosts.hub or next(iter(self.hosts.spokes), None)
         return network.near_end(link) if link else None
 
+    def report_failure(self, code: int) -> None:
+        """To this rank's neighbours in the tree, once the job has its GPUs."""
+        for link in (*self.ranks.links, *self.hosts.links):
+            wire.send(link, {"failed": code})
+
     def close(self) -> None:
-        self.ranks.close()
-        self.hosts.close()
+        for link in (*self.ranks.links, *self.hosts.links):
+            link.close()
 
 
 def meet(rank: LauncherRank, key: str, broadcast: Broadcast | None, env: Mapping[str, str]) -> Meeting:

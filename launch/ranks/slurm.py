@@ -45,42 +45,57 @@ def first_node(nodes: str) -> str:
 
 def allocated_gpus(environ: Mapping[str, str], present: Sequence[int]) -> str | None:
     """As CUDA_VISIBLE_DEVICES would list them, or None where Slurm does not hand out GPUs."""
-    if "CUDA_VISIBLE_DEVICES" in environ:
-        return environ["CUDA_VISIBLE_DEVICES"]
-    listed = environ.get("SLURM_STEP_GPUS") or environ.get("SLURM_JOB_GPUS")
-    count = str(listed.count(",") + 1) if listed else environ.get("SLURM_GPUS_ON_NODE")
-    # Where a cgroup hides the other GPUs, the job's own are numbered afresh.
-    if count == str(len(present)):
+    visible = environ.get("CUDA_VISIBLE_DEVICES")
+    under_mpirun = "MPI_LOCALRANKID" in environ or "OMPI_COMM_WORLD_RANK" in environ
+    # mpirun may pass the first node's list on to the others, whose GPUs can be different ones.
+    if under_mpirun and environ.get("SLURM_JOB_NUM_NODES", "1") != "1":
+        granted = _renumbered(_ask_for_gpus(environ), present)
+        is_stale = granted and not (visible and set(visible.split(",")) <= set(granted.split(",")))
+        return granted if is_stale else visible
+    if visible is not None:
+        return visible
+    # A step inherits the batch script's list, which is that of the job's first node.
+    listed = environ.get("SLURM_STEP_GPUS" if "SLURM_STEP_ID" in environ else "SLURM_JOB_GPUS")
+    if not listed and environ.get("SLURM_GPUS_ON_NODE") == str(len(present)):
         return ",".join(map(str, present))
-    return listed or _ask_for_gpus(environ, count is not None)
-
-
-def _ask_for_gpus(environ: Mapping[str, str], has_some: bool) -> str | None:
-    """The shell of salloc and the tasks of `srun --gpu-bind=none` are not told."""
-    job = environ["SLURM_JOB_ID"]
-    node = environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
-    details = _scontrol("--details", "show", "job", "--", job)
-    if not details and has_some:
+    listed = listed or _ask_for_gpus(environ)
+    if not listed and "SLURM_GPUS_ON_NODE" in environ:
         raise UnavailableError(
-            f"Slurm does not say which GPUs job {job} has here, and scontrol does not answer; "
+            "Slurm does not say which GPUs this job has here, and scontrol does not answer; "
             "leave out --gpu-bind=none"
         )
-    if not details:
+    return _renumbered(listed, present)
+
+
+def _renumbered(listed: str | None, present: Sequence[int]) -> str | None:
+    """Where a cgroup hides the other GPUs, the job's own are numbered afresh."""
+    return ",".join(map(str, present)) if listed and listed.count(",") + 1 == len(present) else listed
+
+
+def _ask_for_gpus(environ: Mapping[str, str]) -> str | None:
+    """The shell of salloc and the tasks of `srun --gpu-bind=none` are not told."""
+    job, host = environ["SLURM_JOB_ID"], socket.gethostname().partition(".")[0]
+    shares = re.findall(r"\bNodes=(\S+) .*\bGRES=(\S*)", _scontrol("--details", "show", "job", "--", job))
+    if not shares:
         return None
-    for nodes, resources in re.findall(r"\bNodes=(\S+) .*\bGRES=(\S*)", details):
-        if node == nodes or node in _scontrol("show", "hostnames", nodes).split():
-            indices = re.findall(r"\bgpu\b[^(]*\(IDX:([0-9,-]+)\)", resources)
-            if indices:
-                return ",".join(map(str, parse_ranges(",".join(indices))))
-            if "gpu" not in (node_field(node, "Gres") or ""):
-                return None
-            raise UnavailableError(
-                f"Slurm job {job} has no GPU on {node}; ask Slurm for some, as with --gpus-per-node=4"
-            )
-    raise UnavailableError(
-        f"this shell belongs to Slurm job {job}, which has nothing on {node}; "
-        "run on the job's nodes with: srun provision ..."
-    )
+    by_node = {node: gres for nodes, gres in shares for node in _expanded(nodes)}
+    node = host if host in by_node else environ.get("SLURMD_NODENAME", host)
+    if node not in by_node:
+        raise UnavailableError(
+            f"this shell belongs to Slurm job {job}, which has nothing on {node}; "
+            "run on the job's nodes with: srun provision ..."
+        )
+    if indices := re.findall(r"\bgpu\b[^(]*\(IDX:([0-9,-]+)\)", by_node[node]):
+        return ",".join(map(str, parse_ranges(",".join(indices))))
+    if "gpu" in (node_field(node, "Gres") or ""):
+        raise UnavailableError(
+            f"Slurm job {job} has no GPU on {node}; ask Slurm for some, as with --gpus-per-node=4"
+        )
+    return None
+
+
+def _expanded(nodes: str) -> list[str]:
+    return _scontrol("show", "hostnames", nodes).split() if "[" in nodes else nodes.split(",")
 
 
 def check_bootstrap(rank: LauncherRank) -> None:
@@ -94,7 +109,7 @@ def check_bootstrap(rank: LauncherRank) -> None:
 
 def check_peers_visible(rank: LauncherRank, environ: Mapping[str, str], views: Sequence[str | None]) -> None:
     """`views` has each local task's CUDA_VISIBLE_DEVICES; under a cgroup they are alike even if bound."""
-    seen = len((views[0] or "").split(","))
+    seen = len((environ.get("SLURM_STEP_GPUS") or views[0] or "").split(","))
     on_node = environ.get("SLURM_GPUS_ON_NODE", "")
     total = int(on_node) if on_node.isdecimal() else 0
     bindings = [environ.get(name, "") for name in ("SLURMD_TRES_BIND", "SLURM_TRES_BIND", "SLURM_GPU_BIND")]

@@ -8,7 +8,7 @@ import select
 import socket
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from ...topology.errors import InputError, UnavailableError
@@ -41,7 +41,7 @@ def gave_up(waiting_for: str) -> UnavailableError:
 @dataclass(frozen=True)
 class Star:
     hub: socket.socket | None = None  # None at the hub itself
-    spokes: Sequence[socket.socket] = field(default=())
+    spokes: Sequence[socket.socket] = ()
 
     def gather(self, message: Mapping[str, Any]) -> list[dict[str, Any] | None]:
         """At the hub, everybody's message, its own first, with None for one who has gone."""
@@ -54,9 +54,9 @@ class Star:
         for spoke in self.spokes:
             wire.send(spoke, message, fds)
 
-    def close(self) -> None:
-        for link in filter(None, (self.hub, *self.spokes)):
-            link.close()
+    @property
+    def links(self) -> Sequence[socket.socket]:
+        return [self.hub] if self.hub else self.spokes
 
 
 def _greeting(key: str) -> dict[str, str]:

@@ -75,5 +75,8 @@ def _run_rank(
             job = partial(RankJob, meeting=meeting, rank=rank.rank, launcher=launcher_process(rank))
             try:
                 return see_through(session, ("PMI_FD",) if has_descriptor else (), job)
+            except ProvisionError as error:
+                meeting.report_failure(error.exit_code)
+                raise
             finally:
                 agreement.remove_container()

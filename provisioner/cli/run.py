@@ -130,7 +130,9 @@ def announce(session: OpenSession, style: Style) -> None:
     if style.as_json:
         print_json(plan.to_document(), sys.stderr)
     elif not style.quiet:
-        heading = f"session {plan.id}: {report.headline(plan, session.situation.machine)}"
+        world = session.situation.context.world
+        where = f" on {world.here.name}" if world and len(world.hosts) > 1 else ""
+        heading = f"session {plan.id}{where}: {report.headline(plan, session.situation.machine)}"
         tell("\n  ".join([heading, *report.summary_lines(plan)]))
         _warn(plan, style)
 

@@ -16,6 +16,7 @@ from ..topology.errors import InputError, TimeLimitError, UnavailableError
 from ..topology.load import load_topology, real_gpus_exist
 from ..topology.model import Machine
 from ..topology.sources.saved import from_document
+from ..topology.sources.sysfs import gpu_device_files
 from .lookup import SessionView, own_live_session
 from .records import Record
 
@@ -31,6 +32,7 @@ class Situation:
     container: str | None = None  # the name of that session's container, if the job is to enter it
     warnings: tuple[str, ...] = ()
     from_slurm: bool = False  # Slurm chose the GPUs that there are to choose from
+    others_hidden: bool = False  # and keeps the machine's other GPUs out of sight, by a cgroup
 
 
 def discover(request: Request, ranks: int = 0) -> Situation:
@@ -46,7 +48,9 @@ def discover(request: Request, ranks: int = 0) -> Situation:
     )
     reach = surrounding_reach(machine)
     situation = _situation(request, state, machine, reach, (stale,) if inherited else (), ranks)
-    return replace(situation, from_slurm=bool(reach and reach.is_default))
+    if not (reach and reach.is_default):
+        return situation
+    return replace(situation, from_slurm=True, others_hidden=len(gpu_device_files()) > len(machine.gpus))
 
 
 def surrounding_reach(machine: Machine) -> Reach | None:

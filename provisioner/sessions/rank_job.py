@@ -31,16 +31,12 @@ class RankJob(RunningJob):
         launcher: int | None,
     ) -> None:
         """`launcher` is the process that started this rank."""
-        self._rank, self._launcher = rank, launcher
+        self._meeting, self._rank, self._launcher = meeting, rank, launcher
         self._below = [*meeting.ranks.spokes, *meeting.hosts.spokes]
-        self._links = [*self._below, *filter(None, (meeting.ranks.hub, meeting.hosts.hub))]
+        self._links = [*meeting.ranks.links, *meeting.hosts.links]  # those still open
         self._first_failure: int | None = None
         self._told_to_end = False
-        try:
-            super().__init__(orders, held, streams)
-        except Exception as error:
-            self._spread(getattr(error, "exit_code", 1))
-            raise
+        super().__init__(orders, held, streams)
 
     def wait_relaying_signals(self) -> Outcome:
         """A leading rank stays until the ranks below it have ended, to pass on the news."""
@@ -93,8 +89,7 @@ class RankJob(RunningJob):
 
     def _spread(self, code: int) -> None:
         self._first_failure = code
-        for link in self._links:
-            wire.send(link, {"failed": code})
+        self._meeting.report_failure(code)
 
 
 def _ignore(*_: Any) -> None:

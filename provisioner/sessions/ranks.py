@@ -188,8 +188,14 @@ class Agreement:
         context = replace(context, cpus=theirs.cpus, world=replace(theirs.world, rank=self._rank.rank))
         situation = replace(grant.situation, request=self._request, context=context)
         held = Held(situation.state, grant.claim, fds[0])
-        plan = plan_for(situation, grant.claim, grant.choice)
-        return OpenSession(situation, held, plan, own_private_folder(situation.state.path))
+        try:
+            plan = plan_for(situation, grant.claim, grant.choice)
+            return OpenSession(situation, held, plan, own_private_folder(situation.state.path))
+        except ProvisionError as error:  # the others have gone ahead
+            held.let_go()
+            self._on_refusal(error)
+            self._meeting.report_failure(error.exit_code)
+            raise
 
     def _on_every_host(self, step: Callable[[], _Result], name: bool = True) -> _Result:
         """Take a step, and go on only if it has succeeded on all hosts."""

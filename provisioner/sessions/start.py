@@ -58,8 +58,9 @@ def plan_for(situation: Situation, claim: Claim, choice: Choice) -> Plan:
     if situation.from_slurm and not situation.request.demand.gpu_ids:
         from ..launch.ranks.slurm import link_warnings
 
-        hidden = situation.context.gpu_files > len(situation.machine.gpus)  # by a cgroup
-        warnings += link_warnings(idle(situation.machine), choice.selection, situation.need.pattern, hidden)
+        warnings += link_warnings(
+            idle(situation.machine), choice.selection, situation.need.pattern, situation.others_hidden
+        )
     return replace(plan, warnings=tuple(warnings))
 
 

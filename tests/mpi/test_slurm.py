@@ -49,14 +49,18 @@ def test_a_batch_script_is_no_rank_and_has_the_whole_allocation(lab):
 
 @pytest.mark.parametrize("mpi", ["Open MPI 4", "MPICH 4"])
 def test_mpirun_inside_an_allocation(lab, mpi):
+    """The nodes have different GPUs, and Hydra passes the first one's variables on to the second."""
     lab.use(mpi)
-    line = "salloc -N 2 --ntasks-per-node=2 --gpus-per-node=2 mpirun -np 4 provision --nvshmem -- ./app"
+    occupy(lab, 1)
+    lab.script("batch", "mpirun -np 4 provision --nvshmem -- ./app; echo $? > code")
+    line = "sbatch -N 2 --ntasks-per-node=2 --gpus-per-node=2 -o log batch"
     lab(
         line,
         "head",
         env={"HYDRA_LAUNCHER": None, "HYDRA_LAUNCHER_EXEC": None, "OMPI_MCA_plm_rsh_agent": None},
     )
-    assert column(lab.assert_one_world(["n1", "n1", "n2", "n2"]), "PROVISION_GPU") == ["0", "3"] * 2
+    assert written(lab.folder / "code") == "0", (lab.folder / "log").read_text()
+    assert column(lab.assert_one_world(["n1", "n1", "n2", "n2"]), "PROVISION_GPU") == ["4", "7", "0", "3"]
 
 
 def test_the_shell_of_salloc_asks_slurm_for_its_gpus(lab):
