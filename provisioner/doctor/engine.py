@@ -76,7 +76,8 @@ def survey_image(request: Request, machine: Machine, need: Need) -> tuple[Survey
     for document in reports_in(output):
         return Survey.from_document(document), ok(f"a container of {image} starts")
     said = " ".join(without_reports(output)[-3:]).removeprefix("provision: error: ")[:600]
-    if outcome.code == 127 or "python3" in said:
+    # Podman's init gives no 127, and does not name the program.
+    if outcome.code == 127 or "failed to exec pid1: No such file" in said:
         return None, warn(
             f"{image} has no python3 to look with: {said}", "add Python 3.8 or later; -n needs it too"
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import combinations
@@ -79,6 +80,14 @@ class Facts:
     def pairs(self) -> dict[tuple[int, int], Link]:
         indices = [gpu.index for gpu in self.gpus if not (gpu.fault or gpu.mig)]
         return {pair: self.machine.link(*pair) for pair in combinations(indices, 2)}
+
+    @property
+    def local_pes(self) -> int:
+        return self.rank.local_size if self.rank else self.options.pe_count(self.gpu_count) or 1
+
+    @property
+    def pes_per_gpu(self) -> int:
+        return math.ceil(self.local_pes / self.gpu_count)
 
     @property
     def spans_hosts(self) -> bool:

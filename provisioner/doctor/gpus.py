@@ -108,7 +108,18 @@ def health(facts: Facts) -> Verdict:
     )
 
 
+def _heap_problems(facts: Facts) -> list[Verdict]:
+    needed = (facts.options.heap or 0) * facts.pes_per_gpu
+    if facts.gpus and sum((gpu.memory or needed) >= needed for gpu in facts.gpus) < facts.gpu_count:
+        found = f"too few GPUs of {facts.machine.source} can hold {format_size(needed)} of symmetric heap"
+        return [fail(found, "ask for a smaller --heap, or for fewer PEs on a GPU")]
+    return []
+
+
 def memory(facts: Facts) -> Verdict:
+    problems = _heap_problems(facts)
+    if problems and facts.machine.simulated:
+        return problems[0]
     gpus = list(facts.working_gpus())
     try:
         holders = holders_by_gpu(
@@ -116,18 +127,12 @@ def memory(facts: Facts) -> Verdict:
         )
     except UnavailableError as error:
         raise CannotCheck(str(error)) from None
-    problems = []
     for gpu in gpus:
         if gpu.in_use and gpu.index not in holders:
             pids = ", ".join(str(process.pid) for process in gpu.processes[:4]) or "not shown"
             found = f"GPU {gpu.index} has {format_size(gpu.memory_used or 0)} in use outside any session (pid {pids})"
             fix = "no job gets such a GPU; find workers left by a dead job with: sudo fuser -v /dev/nvidia*"
             problems.append(warn(found, fix))
-    if heap := facts.options.heap:
-        needed = heap * -(-max(1, facts.options.pe_count(facts.gpu_count)) // facts.gpu_count)
-        if sum((gpu.memory or needed) >= needed for gpu in gpus) < facts.gpu_count:
-            found = f"too few GPUs can hold {format_size(needed)} of symmetric heap"
-            problems.append(fail(found, "ask for a smaller --heap, or for fewer PEs on a GPU"))
     return together(problems, ok("NVML shows no work outside a session"))
 
 

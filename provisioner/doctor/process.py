@@ -20,10 +20,6 @@ ALLOW_PTRACE = (
 _ENOUGH_SHM = 512 << 20
 
 
-def _local_pes(facts: Facts) -> int:
-    return facts.rank.local_size if facts.rank else facts.options.pe_count(facts.gpu_count)
-
-
 def shared_memory(facts: Facts) -> Verdict:
     fix = (
         "pass --shm-size 1G or more"
@@ -39,9 +35,7 @@ def shared_memory(facts: Facts) -> Verdict:
     if not size:
         return ok(f"/dev/shm has no limit{facts.place}")
     if facts.env.get("NVSHMEM_HEAP_KIND", "").upper() == "SYSMEM":
-        needed = (facts.options.heap or facts.size("NVSHMEM_SYMMETRIC_SIZE", 1 << 30)) * (
-            _local_pes(facts) or 1
-        )
+        needed = (facts.options.heap or facts.size("NVSHMEM_SYMMETRIC_SIZE", 1 << 30)) * facts.local_pes
         if free < needed:
             return fail(f"{found}, and the heaps of NVSHMEM_HEAP_KIND=SYSMEM take {format_size(needed)}", fix)
     return ok(found) if free >= _ENOUGH_SHM else warn(f"{found}, too little for NCCL, MPI and PyTorch", fix)
@@ -139,15 +133,15 @@ def visible_gpus(facts: Facts) -> Verdict:
 
 
 def mps(facts: Facts) -> Verdict:
-    pes = _local_pes(facts)
+    pes = facts.local_pes
     if pes <= facts.gpu_count:
         return skip("not needed: no PEs share a GPU")
     found = f"{pes} PEs share {counted(facts.gpu_count, 'GPU')}"
     share = facts.env.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "100")
     if not facts.survey.mps:
         return warn(f"{found} and no MPS daemon is in reach, so NVSHMEM refuses most collectives", START_MPS)
-    each = 100 // -(-pes // facts.gpu_count)
-    if not re.fullmatch(r"[0-9]{1,3}(\.[0-9]*)?", share) or float(share) * -(-pes // facts.gpu_count) > 100:
+    each = 100 // facts.pes_per_gpu
+    if not re.fullmatch(r"[0-9]{1,3}(\.[0-9]*)?", share) or float(share) * facts.pes_per_gpu > 100:
         found += ", and their MPS thread shares exceed 100%, so NVSHMEM refuses most collectives"
         return warn(found, f"set CUDA_MPS_ACTIVE_THREAD_PERCENTAGE={each}")
     return ok(f"{found} under MPS")
@@ -177,6 +171,9 @@ def launcher(facts: Facts) -> Verdict:
     ):
         found = f"the {chosen} bootstrap that is set cannot join the ranks of {rank.launcher}; each would be PE 0 of 1"
         problems.append(warn(found, "unset NVSHMEM_BOOTSTRAP and NVSHMEM_BOOTSTRAP_PMI"))
+    if rank.size % rank.local_size:
+        found = f"{rank.local_size} of {rank.size} ranks are here, and NVSHMEM needs as many on every host"
+        problems.append(warn(found, "use mpirun --map-by ppr:N:node, or srun --ntasks-per-node=N"))
     if "PMIX_SERVER_TMPDIR" in survey.env and not survey.pmix_folder_exists:
         found = f"PMIX_SERVER_TMPDIR names {survey.env['PMIX_SERVER_TMPDIR']}, which is not there"
         problems.append(warn(found, "mount it into the container, and set PMIX_MCA_gds=hash"))

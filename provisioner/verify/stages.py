@@ -98,7 +98,8 @@ def _breakdown(run: Run, reports: Sequence[Mapping[str, Any]]) -> tuple[str | No
         waiting = [str(pe) for pe in range(len(run.gpus)) if pe not in done]
         who = f"PE {', '.join(waiting[:_MOST_LISTED])}" if waiting else "the program"
         found = f"{who} did not finish within {format_duration(run.stage_time)}"
-        fix = "a hung transfer points to ACS or the IOMMU (see `provision doctor`); a slow one needs --stage-time"
+        suspects = "" if stage == STAGES[0] else "; a hang on GPUs points to ACS or the IOMMU"
+        fix = f"if it was only slow, raise --stage-time, or else run `provision doctor`{suspects}"
     elif not reports:
         found = f"the program did not start (exit code {run.outcome.code})"
         fix = "it needs Python 3.8 or later (--python); if an image's ENTRYPOINT is a program, add --entrypoint ''"

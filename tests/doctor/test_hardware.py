@@ -293,6 +293,17 @@ def test_ibgda_matters_once_it_is_asked_for(doctor, new_host):
     checks.expect("ibgda", "warn", "NVSHMEM_HCA_PREFIX=ibp")
 
 
+def test_efa_has_no_ibgda_and_needs_libfabric(doctor, new_host):
+    host = new_host("dgx-a100")
+    for nic in host.machine.nics:
+        driver = host.root.path / "sys/bus/pci/devices" / nic.bus_id / "driver"
+        driver.unlink()
+        driver.symlink_to("efa")
+    checks = doctor(env={**host.env(), **TWO_HOSTS, **IBGDA})
+    checks.expect("ibgda", "warn", "has the driver efa")
+    checks.expect("transport", "fail", "NVSHMEM_LIBFABRIC_PROVIDER=efa")
+
+
 def test_slingshot(doctor, new_host):
     host = new_host("dgx-a100", nics=False)
     host.root.write("dev/cxi0", "")

@@ -108,14 +108,18 @@ def test_a_port_that_is_taken(doctor):
         doctor(env={"MASTER_PORT": free.getsockname()[1]}).expect("port", "ok")
 
 
-def test_hidden_gpus_and_an_absent_interface(doctor):
-    checks = doctor(env={"CUDA_VISIBLE_DEVICES": "", "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "nosuch0"})
+def test_hidden_gpus_an_absent_interface_and_too_large_a_heap(doctor):
+    checks = doctor(
+        "--heap", "500G", env={"CUDA_VISIBLE_DEVICES": "", "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "nosuch0"}
+    )
+    checks.expect("gpu-memory", "fail", "500 GiB")
     checks.expect("visible-gpus", "fail", "hides every GPU")
     checks.expect("interface", "fail", "'nosuch0' matches no interface")
 
 
 def test_tasks_as_slurm_starts_them(doctor):
-    checks = doctor(env={**SRUN, "CUDA_VISIBLE_DEVICES": 0})
+    checks = doctor(env={**SRUN, "CUDA_VISIBLE_DEVICES": 0, "SLURM_GTIDS": "0,1,2"})
+    checks.expect("launcher", "warn", "3 of 4 ranks are here")
     checks.expect("visible-gpus", "warn", "--gpu-bind=none")
     checks.expect("launcher", "warn", "--mpi=pmi2")
     assert not doctor(env={**SRUN, "PMI_JOBID": 1}).problems & {"visible-gpus", "launcher"}
@@ -172,6 +176,13 @@ def test_a_cu13_wheel_needs_a_cuda_13_driver(doctor, tmp_path):
     doctor(env={**host.env(), **env}).expect(
         "nvshmem", "fail", "built for CUDA 13, but the driver offers 12.8"
     )
+
+
+def test_two_wheels_installed_over_each_other(doctor, tmp_path):
+    (tmp_path / "nvidia").symlink_to(need_part("cu13-nvshmem") / "nvidia")
+    for build in ("cu12", "cu13"):
+        (tmp_path / f"nvidia_nvshmem_{build}-3.4.5.dist-info").mkdir()
+    doctor(env={"PYTHONPATH": tmp_path}).expect("nvshmem", "warn", "overwritten each other")
 
 
 def test_plugins_are_really_loaded(doctor, nvshmem, tmp_path):
