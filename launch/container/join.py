@@ -41,11 +41,13 @@ class Visit:
             "terminal": self._terminal is not None,
             "fd_names": ["", *channels],
         }
+        signal.pthread_sigmask(signal.SIG_BLOCK, heeded_signals())  # they are the job's from here on
         wire.send(self._agent, request, [*stdio, claim_fd, *channels.values()])
         if self._terminal is not None:
             os.close(stdio[0])
         for number in heeded_signals():
             signal.signal(number, lambda number, _: wire.send(self._agent, {"signal": number}))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, heeded_signals())
 
     def wait(self) -> int:
         if self._terminal is not None:

@@ -8,6 +8,7 @@ import glob
 import json
 import os
 import shutil
+import signal
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from aiodocker.stream import Stream
 from ...topology.errors import InputError, UnavailableError
 from ..agent.job import say
 from ..agent.server import SOCKET
+from ..agent.supervisor import heeded_signals
 from ..bundle import write_bundle
 from . import body as bodies
 from . import streams, terminal
@@ -29,6 +31,8 @@ from .join import Visit
 from .task import CREATE_BODY, REMOVED, ContainerTask, write_settings
 
 _SLOW_ENTRYPOINT = 20.0
+# The engine always has keys that cut the stream, and its default begins with the shell's Ctrl-P.
+_NO_DETACHING = "ctrl-^,ctrl-@,ctrl-_,ctrl-],ctrl-@,ctrl-^"
 _ENTRYPOINT_ADVICE = "An ENTRYPOINT must exec its arguments; if it is the program itself, add --entrypoint ''"
 
 
@@ -82,7 +86,10 @@ async def _started(
     """Attached before it starts, so that no output is lost."""
     while True:
         container = await docker.containers.create(body, name=task.name)
-        async with container.attach(stdin=body.get("OpenStdin", False), stdout=True, stderr=True) as stream:
+        stdin = body.get("OpenStdin", False)
+        async with container.attach(
+            stdin=stdin, stdout=True, stderr=True, detach_keys=_NO_DETACHING
+        ) as stream:
             try:
                 await container.start()
             except DockerError as error:
@@ -110,10 +117,13 @@ async def _check_gpus_from_outside(container: DockerContainer) -> None:
 
 
 async def _run_once(docker: Docker, task: ContainerTask, body: dict[str, Any], image: ImageFacts) -> int:
-    tty = terminal.interactive()
+    tty = terminal.interactive() and os.isatty(2)  # a terminal would swallow `2>file`
     body |= {"Tty": tty, "OpenStdin": True, "StdinOnce": True, "AttachStdin": True}
+    # The job may be running before the engine says so, and a signal is then the job's.
+    signal.pthread_sigmask(signal.SIG_BLOCK, heeded_signals())
     async with _started(docker, task, body, image) as (container, stream):
         streams.forward_signals(container)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, heeded_signals())
         with terminal.raw() if tty else contextlib.nullcontext():
             if tty:
                 streams.follow_size(container)

@@ -62,6 +62,12 @@ def is_within(path: str, folder: str) -> bool:
     return os.path.commonpath([path, folder]) == folder
 
 
+def _supplies(volume: str, folder: str) -> bool:
+    """A mount of ours on top would hide this one, or make writable what it gave as read-only."""
+    source, target = volume.split(":")[:2]
+    return target == folder or (source == target and is_within(folder, target))
+
+
 def plan_container(
     session: str,
     uuids: Sequence[str],
@@ -84,7 +90,7 @@ def plan_container(
         warnings.append(
             "NVSHMEM names its sockets in /tmp by process id, so containers that share /tmp can clash"
         )
-    shared = [cwd] if cwd and cwd not in targets else []
+    shared = [cwd] if cwd and not any(_supplies(volume, cwd) for volume in options.container.volumes) else []
     pmix_folder = os.path.normpath(context.environ.get("PMIX_SERVER_TMPDIR") or "/")
     if job.channel == "pmix" and not _SYSTEM_FOLDER.fullmatch(pmix_folder):
         shared.append(pmix_folder)

@@ -259,9 +259,26 @@ def test_an_interactive_shell_gets_a_terminal(provision, how):
         terminal.type("echo go-$((1+1)); sleep 300\n")
         terminal.expect("go-2")
         eventually(lambda: terminal.type("\x03echo back-$((2+2))\n") or terminal.shows("back-4"))
+        terminal.type("stty -ixon; echo raw-$((2+3)); head -c 3 | od -An -tx1\n")
+        terminal.expect("raw-5")
+        terminal.type("\x10\x11\n")  # what detaches from `docker run`
+        terminal.expect("10 11 0a")
         terminal.type("exit 5\n")
         assert terminal.wait() == 5
         assert terminal.echoes()
+
+
+def test_standard_error_can_be_redirected_on_a_terminal(provision, tmp_path):
+    job = ("-q", "--image", "tiny", "--", "sh", "-c", "echo oops >&2")
+    with Terminal(provision, *job, prefix=["sh", "-c", '"$@" 2> errors', "sh"]) as terminal:
+        assert terminal.wait() == 0
+    assert written(tmp_path / "errors") == "oops"
+
+
+def test_a_read_only_mount_above_the_current_folder_stays_read_only(provision, tmp_path):
+    (tmp_path / "sub").mkdir()
+    job = ("--image", "tiny", "-v", f"{tmp_path}:{tmp_path}:ro", "--", "touch", "mark")
+    assert "Read-only" in provision(*job, cwd=tmp_path / "sub", code=1).stderr
 
 
 def test_a_held_session_is_a_container_that_exec_enters(provision, engine, tmp_path):

@@ -10,12 +10,12 @@ from tests.support.command import PATIENCE, eventually
 
 
 class Terminal:
-    def __init__(self, provision, *args):
+    def __init__(self, provision, *args, prefix=()):
         self._outer, self._inner = os.openpty()
         fcntl.ioctl(self._inner, termios.TIOCSWINSZ, struct.pack("4H", 31, 97, 0, 0))
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), self._inner)
         self.process = provision.start(
-            *args, **streams, preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+            *args, **streams, prefix=prefix, preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)
         )
         self.screen = ""
 
