@@ -91,9 +91,13 @@ def resolve(
     share = max(demand.gpu_mem or 0, even_share) if demand.shared else None
     floor = share or demand.gpu_mem
     if launch.heap:
-        pool = _with_room_for_heap(
-            machine, pool, count, launch.heap * math.ceil((launch.pe_count(count) or 1) / count)
-        )
+        heaps = launch.heap * math.ceil((launch.pe_count(count) or 1) / count)
+        if share and heaps > share:
+            raise InputError(
+                f"--heap needs {format_size(heaps)} on each GPU, but --shared books only {format_size(share)} "
+                "of it; raise --gpu-mem"
+            )
+        pool = _with_room_for_heap(machine, pool, count, heaps)
     keeps_order = demand.pattern != "ring" and (named or (takes_all and reach and reach.is_default))
     order = tuple(allowed) if keeps_order else ()
     return Need(count, tuple(pool), order, floor, share, demand.min_link, demand.pattern, launch.nvshmem)

@@ -5,12 +5,16 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import select
+import socket
 import time
-from typing import Iterable, Iterator, Sequence
+from typing import Iterable, Iterator, Sequence, TypeVar
 
 _PR_SET_CHILD_SUBREAPER = 36
 _MPOL_BIND = 2
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237, "ppc64le": 261}
+
+_Source = TypeVar("_Source", int, socket.socket)
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -18,6 +22,15 @@ libc = ctypes.CDLL(None, use_errno=True)
 def boot_time() -> float:
     """Seconds since boot: the same for every process, and deaf to changes of the date."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def readable(sources: Sequence[_Source], timeout: float | None) -> list[_Source]:
+    """As select(), which refuses descriptors above 1023. A long wait may return early."""
+    by_fd = {source if isinstance(source, int) else source.fileno(): source for source in sources}
+    poll = select.poll()
+    for fd in by_fd:
+        poll.register(fd, select.POLLIN)
+    return [by_fd[fd] for fd, _ in poll.poll(None if timeout is None else min(timeout, 3600) * 1000)]
 
 
 def adopt_orphans() -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import select
 import signal
 import socket
 from typing import Any, Mapping
@@ -48,7 +47,7 @@ def serve() -> int:
         left = settings.get("deadline", started + _PATIENCE) - linux.boot_time()
         if not running and (left <= 0 or served >= settings.get("jobs", served + 1)):
             return 0
-        for fd in select.select([listener.fileno(), *running], [], [], None if running else min(left, 1))[0]:
+        for fd in linux.readable([listener.fileno(), *running], None if running else min(left, 1)):
             if fd in running:
                 os.waitpid(running.pop(fd), 0)
                 os.close(fd)

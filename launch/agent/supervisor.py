@@ -29,11 +29,25 @@ RELAYED_SIGNALS = (
 # Time for helpers that end by themselves, such as a `tee` behind a pipe, and for PEs busy with a Ctrl-C.
 _SETTLE = 1.0
 _KILL_AGAIN = 0.1
+_READER_PATIENCE = 1.0
 
 
 def heeded_signals() -> list[signal.Signals]:
     """One that we were told to ignore, as by nohup, stays ignored for the job too."""
     return [number for number in RELAYED_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+
+
+def say_promptly(message: str) -> None:
+    """A reader of standard error that has stalled loses the message, rather than hold up the job's end."""
+
+    def give_up(*_: object) -> None:
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, give_up)
+    with contextlib.suppress(TimeoutError):
+        signal.setitimer(signal.ITIMER_REAL, _READER_PATIENCE)
+        say(message)
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 class Supervisor:
@@ -108,7 +122,7 @@ class Supervisor:
         if self._code is None:
             self._code = code
             if reason:
-                say(reason)
+                say_promptly(reason)
         self._stop_at = min(self._stop_at, time.monotonic() + delay)
         self._kill_at = min(self._kill_at, self._stop_at + self._job.grace)
 
@@ -131,7 +145,9 @@ class Supervisor:
             self._stop_at = math.inf
             left = set(linux.descendants(os.getpid())) - self._warned
             if left and self._code is None and not self._ranks:
-                say(f"the command has ended; stopping the processes that it left behind ({len(left)})")
+                say_promptly(
+                    f"the command has ended; stopping the processes that it left behind ({len(left)})"
+                )
             linux.signal_all(left, signal.SIGTERM)
             linux.signal_all(left, signal.SIGCONT)
             self._warned |= left
@@ -158,12 +174,8 @@ class Supervisor:
         if code == 128 + signal.SIGINT:
             self.stop(code, delay=_SETTLE)
         elif code:
-            how = f"exited with code {code}"
-            if os.WIFSIGNALED(status):
-                how = f"was killed by signal {code - 128} ({signal.strsignal(code - 128)})"
-            news = len(self._job.processes) > 1 and self._kill_at == math.inf
-            reason = f"PE {rank} (pid {pid}) {how}" + ("; stopping the others" if self._ranks else "")
-            self.stop(code, reason if news else "", delay=0 if self._ranks else _SETTLE)
+            news = self._failure_report(rank, pid, status) if self._kill_at == math.inf else ""
+            self.stop(code, news, delay=0 if self._ranks else _SETTLE)
         elif not self._ranks:
             self.stop(delay=_SETTLE)
         elif self._job.serve_pmi:
@@ -171,6 +183,17 @@ class Supervisor:
                 self._pmi.leave(rank)
             except Abort as abort:
                 self.stop(abort.code, str(abort))
+
+    def _failure_report(self, rank: int, pid: int, status: int) -> str:
+        killer = os.WTERMSIG(status) if os.WIFSIGNALED(status) else None
+        how = f"exited with code {os.WEXITSTATUS(status)}"
+        if killer:
+            how = f"was killed by signal {killer} ({signal.strsignal(killer)})"
+        if len(self._job.processes) > 1:
+            return f"PE {rank} (pid {pid}) {how}" + ("; stopping the others" if self._ranks else "")
+        # A shell would have named a crash, but all that it gets from us is an exit code.
+        crashed = killer and killer not in (*RELAYED_SIGNALS, signal.SIGPIPE)
+        return f"the command (pid {pid}) {how}" if crashed else ""
 
     def _open_pmi(self, rank: int) -> socket.socket:
         ours, theirs = socket.socketpair()
@@ -208,5 +231,5 @@ class Supervisor:
 
     def _on_signals(self) -> None:
         for number in self._signals.recv(256):
-            if number != signal.SIGCHLD:
+            if number in RELAYED_SIGNALS:
                 self.relay(number)

@@ -12,10 +12,11 @@ from pathlib import Path
 
 from ...topology.errors import UnavailableError
 from ..agent import wire
+from ..agent.linux import readable
 from ..python import module_command
 from .detect import LauncherRank
 from .origin import launcher_process, pmi_socket
-from .star import ANSWER_TIME, gave_up, patience, readable
+from .star import ANSWER_TIME, gave_up, patience
 
 # Every rank calls it, rank 0 with the text and the others with none.
 Broadcast = Callable[[str], str]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import select
 import socket
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,6 +14,7 @@ from ...topology.errors import InputError, UnavailableError
 from ...topology.units import format_duration, parse_duration
 from ..agent import wire
 from ..agent.job import say
+from ..agent.linux import readable
 from .origin import peer_of
 
 TIMEOUT_VARIABLE = "PROVISION_MEET_TIMEOUT"
@@ -94,15 +94,6 @@ def be_hub(listener: socket.socket, key: str, missing: int, where: str) -> Star:
                 spokes.append(ready)
                 missing -= hello["ranks"]
     return Star(spokes=spokes)
-
-
-def readable(links: Sequence[socket.socket], timeout: float) -> list[socket.socket]:
-    """As select(), which a hub of a thousand hosts would overflow."""
-    poll = select.poll()
-    for link in links:
-        poll.register(link, select.POLLIN)
-    ready = {fd for fd, _ in poll.poll(min(timeout, 3600) * 1000)}
-    return [link for link in links if link.fileno() in ready]
 
 
 def be_spoke(routes: Iterable[Callable[[], socket.socket]], key: str, ranks: int, hub: str) -> Star:

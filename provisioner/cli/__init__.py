@@ -27,6 +27,7 @@ def main() -> NoReturn:
         tell(f"error: {error.format_message().rstrip('.')}; see `provision --help`")
         code = 2
     except (click.Abort, KeyboardInterrupt):
+        _pass_interrupt_to_shell()
         code = 128 + signal.SIGINT
     except BrokenPipeError:
         os._exit(128 + signal.SIGPIPE)
@@ -34,6 +35,15 @@ def main() -> NoReturn:
         tell(f"error: {error}")
         os._exit(125)  # a plain exit would try to write the failed output again
     sys.exit(code or 0)
+
+
+def _pass_interrupt_to_shell() -> None:
+    """A shell goes on with its loop or script after Ctrl-C, unless the command died of the signal."""
+    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        if os.tcgetpgrp(terminal.fileno()) == os.getpgrp() and os.getsid(0) != os.getpid():
+            sys.stdout.flush()
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
 
 
 def _fill_closed_streams() -> None:

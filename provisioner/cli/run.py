@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+
+import click
 
 from ..choose import Choice, idle
 from ..launch.container import terminal
@@ -22,7 +25,8 @@ from ..sessions.logout import kills_at_logout
 from ..sessions.lookup import find_session
 from ..sessions.private import own_private_folder, writing
 from ..sessions.records import SessionFolder
-from ..sessions.running import RunningJob, Streams, inheritable_descriptors, signals_held
+from ..sessions.running import RunningJob, Streams, inheritable_descriptors
+from ..sessions.signals import signals_held
 from ..sessions.start import (
     OpenSession,
     Runner,
@@ -122,7 +126,10 @@ def run_alone(situation: Situation, style: Style) -> int:
 def see_through(session: OpenSession, channels: tuple[str, ...] = (), runner: Runner = RunningJob) -> int:
     """Start the job and stand in for it."""
     with terminal.restored() if session.plan.container else contextlib.nullcontext(), signals_held():
-        return start_job(session, Streams(), channels, runner).wait_relaying_signals().code
+        outcome = start_job(session, Streams(), channels, runner).wait_relaying_signals()
+    if outcome.interrupted and outcome.code == 128 + signal.SIGINT:
+        raise click.Abort
+    return outcome.code
 
 
 def announce(session: OpenSession, style: Style) -> None:

@@ -15,7 +15,8 @@ from ..launch.container.address import find_engine
 from ..launch.container.body import AGENT_FILE, ImageFacts, setup_and_program
 from ..launch.container.spec import plan_container
 from ..sessions.discover import Situation
-from ..sessions.running import Outcome, Streams, signals_held
+from ..sessions.running import Outcome, Streams
+from ..sessions.signals import signals_held
 from ..sessions.start import OpenSession, start_job, withdrawn_on_failure
 
 _MOST_OUTPUT = 64 << 20

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-import select
 import time
 from dataclasses import replace
 
-from ..launch.agent.linux import boot_time, libc
+from ..launch.agent.linux import boot_time, libc, readable
 from ..topology.errors import BusyError
 from .claim import Claim
 from .folder import StateFolder
@@ -32,7 +31,7 @@ class Place:
 
     def pause(self) -> None:
         """Until something may have changed."""
-        if select.select([self._events] if self._events >= 0 else [], [], [], _LOOK_EVERY)[0]:
+        if readable([self._events] if self._events >= 0 else [], _LOOK_EVERY):
             time.sleep(_AFTER_EVENT)
             os.read(self._events, 1 << 16)
         if not os.fstat(self._held.fd).st_nlink:

@@ -18,7 +18,7 @@ from ..leases.claim import CONTAINER, HOLD, JOB, KERNEL, STEP, Claim
 from ..leases.folder import StateFolder
 from ..topology.errors import InputError, ProvisionError, UnavailableError
 from .containers import container_notes
-from .ending import keeper_sockets, write_end
+from .ending import keeper_sockets, read_end, write_end
 from .lookup import SessionView, private_folder_of
 from .start import move_container_deadline
 
@@ -39,7 +39,10 @@ def release(state: StateFolder, session: SessionView, force: bool = False) -> No
         )
     if session.is_ours and session.folder and not any(claim.kind == JOB for claim in session.claims):
         with contextlib.suppress(ProvisionError):
-            write_end(session.folder.path, "released")
+            if not read_end(
+                session.folder.path
+            ):  # a job may have finished before a command that `exec` added
+                write_end(session.folder.path, "released")
     _end_processes(state, session)
     private = private_folder_of(state, session)
     for note in container_notes(private) if private else ():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ..launch.context import Context, discover_context
@@ -41,7 +42,8 @@ def discover(request: Request, ranks: int = 0) -> Situation:
     inherited = os.environ.get("PROVISION_SESSION")
     session = own_live_session(state, inherited) if inherited else None
     if session and session.anchor and session.folder and (record := session.folder.read()):
-        return inside(request, state, _machine_of(record), session.anchor)
+        situation = inside(request, state, _machine_of(record), session.anchor)
+        return replace(situation, warnings=(*situation.warnings, *_without_effect(situation, session.id)))
     machine = load_topology(request.topology)
     stale = (
         f"PROVISION_SESSION names {inherited}, which is not live here; leasing within CUDA_VISIBLE_DEVICES"
@@ -51,6 +53,14 @@ def discover(request: Request, ranks: int = 0) -> Situation:
     if not (reach and reach.is_default):
         return situation
     return replace(situation, from_slurm=True, others_hidden=len(gpu_device_files()) > len(machine.gpus))
+
+
+def _without_effect(situation: Situation, session: str) -> Iterator[str]:
+    request = situation.request
+    if request.name:
+        yield f"--name has no effect inside session {session}, of which this command is a part"
+    if request.topology and os.path.basename(request.topology) != os.path.basename(situation.machine.source):
+        yield f"--topology has no effect inside session {session}, whose machine is {situation.machine.source}"
 
 
 def surrounding_reach(machine: Machine) -> Reach | None:

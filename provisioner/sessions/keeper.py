@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from ..launch.agent import wire
-from ..launch.agent.job import Job, StartError, say
+from ..launch.agent.job import Job, StartError
 from ..launch.agent.linux import boot_time
 from ..launch.agent.spawn import Attachment
-from ..launch.agent.supervisor import Supervisor
+from ..launch.agent.supervisor import Supervisor, say_promptly
 from ..launch.python import CLAIM_VARIABLE
 from ..leases.claim import Claim
 from ..leases.folder import Held, StateFolder
@@ -65,7 +65,9 @@ class Keeper:
             try:
                 write_end(folder, self._reason, code)
             except ProvisionError as error:
-                say(f"warning: the exit code, {code}, is not recorded: {error}")
+                say_promptly(f"warning: the exit code, {code}, is not recorded: {error}")
+        elif code and self._orders["group"] is None and not failure:  # nobody waits for it, so its log must tell
+            say_promptly(f"the background command {self._claims[0].claim.program} ended with code {code}")
         for held in self._claims:
             held.let_go()
         wire.send(self._front, {"exit": code, "reason": self._reason, "error": failure and str(failure)})
@@ -130,7 +132,9 @@ class Keeper:
                 if note := ContainerNote.read(Path(folder)):
                     note.clear(self._state, os.geteuid())
             except ProvisionError as error:
-                say(f"warning: the container may still exist, so `provision release` may be needed: {error}")
+                say_promptly(
+                    f"warning: the container may still exist, so `provision release` may be needed: {error}"
+                )
 
 
 def main() -> None:

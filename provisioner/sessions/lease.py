@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from ..choose import Choice, choose, idle
 from ..launch.agent.linux import boot_time
 from ..leases.acquire import acquire, free_port
-from ..leases.claim import STEP, TICKET, Claim
+from ..leases.claim import JOB, PROCESS, STEP, TICKET, Claim
 from ..leases.folder import Held, State
 from ..leases.ledger import taken_ports
 from ..leases.queue import Place
@@ -64,11 +64,17 @@ def propose(
         gpus=tuple(machine.gpu(index).uuid for index in choice.selection.gpus),
         bytes=enclosing.bytes if enclosing else situation.need.share,
         port=enclosing.port if enclosing and enclosing.port not in taken else free_port(taken),
-        ends=request.time and boot_time() + request.time,
+        ends=_time_limit(request.time, [claim for claim in state.claims if claim.owner == owner]),
         name=enclosing.name if enclosing else request.name,
         program=os.path.basename(command[0])[:100] if command else None,
     )
     return claim, choice
+
+
+def _time_limit(seconds: float | None, own: Sequence[Claim]) -> float | None:
+    """A command that joins a job ends with that job's limit, at the latest. A hold's deadline stops nothing."""
+    of_job = max((claim.ends for claim in own if claim.kind in (JOB, PROCESS) and claim.ends), default=None)
+    return min(filter(None, (seconds and boot_time() + seconds, of_job)), default=None)
 
 
 def _choose_inside(situation: Situation, state: State, enclosing: Claim) -> Choice:

@@ -9,14 +9,15 @@ import socket
 from typing import Any
 
 from ..launch.agent import wire
-from ..launch.agent.job import say
-from ..launch.agent.supervisor import heeded_signals
+from ..launch.agent.linux import readable
+from ..launch.agent.supervisor import heeded_signals, say_promptly
 from ..launch.ranks.meeting import Meeting
-from ..launch.ranks.star import readable
 from ..leases.folder import Held
 from .running import Orders, Outcome, RunningJob, Streams
+from .signals import next_signal
 
 _ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+_WAKERS = (signal.SIGIO, signal.SIGCHLD)
 
 
 class RankJob(RunningJob):
@@ -44,19 +45,21 @@ class RankJob(RunningJob):
         while not readable([self._keeper], 0):
             if self._hear_news():
                 wire.send(self._keeper, {"stop": True})
-            if info := self._next_signal():
+            if arrival := next_signal(1, _WAKERS):
                 # A launcher signals the rank's whole process group, of which the job is a part.
-                self._relay(info.si_signo, info.si_pid == self._launcher)
-                self._told_to_end |= info.si_signo in _ENDING_SIGNALS
+                self._relay(arrival.number, arrival.sender == self._launcher)
+                self._told_to_end |= arrival.number in _ENDING_SIGNALS
         outcome = self._finish(wire.receive(self._keeper))
         self._hear_news()
         if outcome.code and self._first_failure is None and self._links:
             if outcome.reason == "finished" and not self._told_to_end:
                 where = socket.gethostname()
-                say(f"rank {self._rank} on {where} ended with code {outcome.code}; stopping the others")
+                say_promptly(
+                    f"rank {self._rank} on {where} ended with code {outcome.code}; stopping the others"
+                )
             self._spread(outcome.code)
         while set(self._below) & set(self._links):
-            if (info := self._next_signal()) and info.si_signo in _ENDING_SIGNALS:
+            if (arrival := next_signal(1, _WAKERS)) and arrival.number in _ENDING_SIGNALS:
                 break
             self._hear_news()
         return Outcome(self._first_failure or outcome.code, outcome.reason)
@@ -69,11 +72,6 @@ class RankJob(RunningJob):
         for link in self._links:
             fcntl.fcntl(link, fcntl.F_SETOWN, os.getpid())
             fcntl.fcntl(link, fcntl.F_SETFL, fcntl.fcntl(link, fcntl.F_GETFL) | os.O_ASYNC)
-
-    def _next_signal(self) -> signal.struct_siginfo | None:
-        wakers = (signal.SIGIO, signal.SIGCHLD)
-        info = signal.sigtimedwait([*heeded_signals(), *wakers], 1)
-        return info if info and info.si_signo not in wakers else None
 
     def _hear_news(self) -> bool:
         """True on hearing of the first failure. A link that just closes is no failure."""

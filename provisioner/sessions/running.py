@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import os
-import select
 import signal
 import socket
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ..launch.agent import wire
 from ..launch.agent.job import Job
+from ..launch.agent.linux import readable
 from ..launch.agent.supervisor import heeded_signals
 from ..launch.context import error_for
 from ..launch.python import module_command
 from ..leases.folder import Held
 from ..topology.errors import UnavailableError
+from .signals import next_signal
 
 KEEPER_MODULE = f"{__package__}.keeper"
-_SI_KERNEL = 0x80
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ class Streams:
 class Outcome:
     code: int
     reason: str  # finished, timeout or released
+    interrupted: bool = False  # Ctrl-C was pressed meanwhile
 
 
 class RunningJob:
@@ -72,7 +73,7 @@ class RunningJob:
     def wait(self) -> Outcome:
         """If the caller is interrupted, the job is stopped before the exception goes on."""
         try:
-            select.select([self._keeper], [], [])
+            readable([self._keeper], None)
         except BaseException:
             wire.send(self._keeper, {"stop": True})
             self._finish(wire.receive(self._keeper))
@@ -81,21 +82,18 @@ class RunningJob:
 
     def wait_relaying_signals(self) -> Outcome:
         """Call it inside `signals_held`, and from the main thread."""
-        signals = heeded_signals()
-        for number in signals:  # for one that reaches a thread of some library instead
+        for number in heeded_signals():  # for one that reaches a thread of some library instead
             signal.signal(number, lambda number, _: self._relay(number, False))
-        while early := signal.sigtimedwait(signals, 0):
-            self._relay(early.si_signo, False)
-        while not select.select([self._keeper], [], [], 0)[0]:
-            info = signal.sigtimedwait([*signals, signal.SIGCHLD], 1)
-            if info and info.si_signo != signal.SIGCHLD:
-                # The terminal signals the whole foreground group, and a second Ctrl-C means something else.
-                from_keyboard = info.si_code == _SI_KERNEL and info.si_signo in (
-                    signal.SIGINT,
-                    signal.SIGQUIT,
-                )
-                self._relay(info.si_signo, from_keyboard)
-        return self._finish(wire.receive(self._keeper))
+        interrupted = False
+        while early := next_signal(0):
+            self._relay(early.number, False)
+            interrupted |= early.from_keyboard
+        # Signals first: a job that dies of Ctrl-C may be gone before this process has taken its own.
+        while (arrival := next_signal(1, [signal.SIGCHLD])) or not readable([self._keeper], 0):
+            if arrival:
+                self._relay(arrival.number, arrival.from_keyboard)
+                interrupted |= arrival.from_keyboard
+        return replace(self._finish(wire.receive(self._keeper)), interrupted=interrupted)
 
     def _relay(self, number: int, delivered: bool) -> None:
         wire.send(self._keeper, {"signal": number, "delivered": delivered})
@@ -110,16 +108,6 @@ class RunningJob:
                 f"end it with: provision release {self._session}"
             )
         return Outcome(reply["exit"], reply["reason"])
-
-
-@contextlib.contextmanager
-def signals_held() -> Iterator[None]:
-    """From before a job starts, so that no signal meant for it ends this process instead."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*heeded_signals(), signal.SIGCHLD])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _spawn_keeper(channel: socket.socket, session: str, streams: Streams) -> int:

@@ -4,18 +4,23 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
-from tests.support.command import is_alive, written
+from tests.support.command import PATIENCE, is_alive, written
 from tests.support.terminal import Terminal
 
 
 @pytest.mark.parametrize(
-    ("script", "code"), [("exit 0", 0), ("exit 3", 3), ("exit 75", 75), ("kill -KILL $$", 137)]
+    ("script", "code"), [("exit 0", 0), ("exit 3", 3), ("exit 75", 75), ("kill -PIPE $$", 141)]
 )
 def test_the_exit_code_is_the_jobs(provision, script, code):
     assert provision("-q", "--", "sh", "-c", script, code=code).stderr == ""
+
+
+def test_a_crash_is_named_as_a_shell_would(provision):
+    assert "signal 9 (Killed)" in provision("-q", "--", "sh", "-c", "kill -KILL $$", code=137).stderr
 
 
 def test_commands_that_cannot_run_are_126_and_127(provision, tmp_path):
@@ -90,6 +95,22 @@ def test_the_time_limit_gives_124_and_kill_follows_term(provision, tmp_path):
     assert written(tmp_path / "log") == "term" and not is_alive(int(written(tmp_path / "pid")))
 
 
+def test_the_time_limit_holds_while_nobody_reads_standard_error(provision):
+    job = provision.start("--time", "1s", "--", "sh", "-c", "exec yes >&2")
+    assert job.wait(PATIENCE) == 124 and provision.leased() == []
+
+
+def test_a_job_can_be_suspended_and_resumed(provision, tmp_path):
+    job = provision.start("--", "sh", "-c", "echo up > up; read word; echo $word", stdin=subprocess.PIPE)
+    written(tmp_path / "up")
+    for _ in range(2):
+        time.sleep(0.2)
+        os.killpg(job.pid, signal.SIGSTOP)
+        time.sleep(1.1)  # past the end of the wait that it was stopped in
+        os.killpg(job.pid, signal.SIGCONT)
+    assert job.communicate("on\n", PATIENCE)[0] == "on\n" and job.returncode == 0
+
+
 def test_kill_follows_a_term_that_is_ignored(provision, tmp_path):
     job = provision.start("--grace", "0.2s", "--", "sh", "-c", "trap '' TERM; echo up > up; sleep 300")
     written(tmp_path / "up")
@@ -122,6 +143,14 @@ def test_ctrl_c_ends_a_job_with_130(provision):
         terminal.type("\x03")
         assert terminal.wait() == 130
     assert provision.leased() == []
+
+
+def test_ctrl_c_ends_the_script_around_the_job(provision, tmp_path):
+    script = ["bash", "-c", '"$@"; touch went-on', "bash"]
+    with Terminal(provision, "--", "sh", "-c", "echo go-$((1+1)); exec sleep 300", prefix=script) as terminal:
+        terminal.expect("go-2")
+        terminal.type("\x03")
+        assert terminal.wait() == -signal.SIGINT and not (tmp_path / "went-on").exists()
 
 
 def test_a_plain_launch_imports_nothing_heavy(provision):

@@ -89,3 +89,23 @@ def test_old_and_surplus_records_are_pruned_but_never_live_ones(provision, state
     provision("--", "true")
     assert (records / live).exists() and not (records / recent).exists()
     assert len(list(records.iterdir())) == KEPT_RECORDS + 2
+
+
+def test_a_background_command_in_a_session_leaves_its_code_in_the_log(provision):
+    session = provision.hold("--gpus", 1)
+    provision("exec", session, "--detach", "--", "sh", "-c", "exit 9")
+    assert "command sh ended with code 9" in provision("logs", "-f", session).stdout
+
+
+def test_a_command_that_joins_a_job_shares_its_time_limit(provision):
+    session = provision.hold("--detach", "--time", "4s", "--", "sleep", 300)
+    provision("exec", session, "--", "sleep", 300, code=124)
+
+
+def test_release_keeps_the_code_of_a_job_that_had_finished(provision, tmp_path):
+    session = provision.hold("--detach", "--", "sh", "-c", "until [ -e go ]; do sleep 0.05; done")
+    provision("exec", session, "--detach", "--", "sh", "-c", "touch go; exec sleep 300")
+    eventually(lambda: provision.json("show", session)["state"] == "ending")
+    provision("release", session)
+    shown = provision.json("show", session)
+    assert (shown["state"], shown["exit_code"]) == ("finished", 0)

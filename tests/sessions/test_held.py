@@ -145,3 +145,10 @@ def test_completion_offers_commands_presets_and_sessions(provision):
         subprocess.run(
             [need_program(shell), "-n"], input=provision("completion", shell).stdout, text=True, check=True
         )
+
+
+def test_options_that_an_enclosing_session_overrules_are_named(provision):
+    inside = {"PROVISION_SESSION": provision.hold("--gpus", 2)}
+    errors = provision("--name", "inner", "--topology", "dgx-2", "--", "true", env=inside).stderr
+    assert "--name has no effect" in errors and "--topology has no effect" in errors
+    assert "no effect" not in provision("--topology", "dgx-1v", "--", "true", env=inside).stderr

@@ -67,3 +67,9 @@ def test_a_gpu_that_is_fuller_than_its_books_is_passed_over(provision, tmp_path)
     host.gpus[gpu].processes = {4321: 30 << 30}
     host.write()
     assert share(provision, "8G") != [gpu]
+
+
+def test_the_heaps_must_fit_in_the_share(provision):
+    job = ("--gpus", 1, "--shared", "--gpu-mem", "8G", "--dry-run")
+    provision(*job, "--heap", "2G", "-n", 4, "--", "true")
+    assert "books only 8 GiB" in provision(*job, "--heap", "3G", "-n", 4, "--", "true", code=2).stderr

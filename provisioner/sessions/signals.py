@@ -1,0 +1,50 @@
+"""Signals that are meant for the job, taken one at a time with their sender."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import signal
+import struct
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from ..launch.agent.linux import libc
+from ..launch.agent.supervisor import heeded_signals
+
+_SI_KERNEL = 0x80
+_SIGSET_BYTES = 128
+_SIGINFO = struct.Struct("i4xi4xi108x")
+
+
+@dataclass(frozen=True)
+class Arrival:
+    number: int
+    origin: int  # si_code
+    sender: int
+
+    @property
+    def from_keyboard(self) -> bool:
+        """Then the terminal has signalled the whole foreground group."""
+        return self.origin == _SI_KERNEL and self.number in (signal.SIGINT, signal.SIGQUIT)
+
+
+@contextlib.contextmanager
+def signals_held() -> Iterator[None]:
+    """From before a job starts, so that no signal meant for it ends this process instead."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*heeded_signals(), signal.SIGCHLD])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def next_signal(seconds: int, wakers: Iterable[int] = ()) -> Arrival | None:
+    """The next held signal for the job; None if the time passes, or one of `wakers` comes first."""
+    heeded = heeded_signals()
+    wanted, info = ctypes.create_string_buffer(_SIGSET_BYTES), ctypes.create_string_buffer(_SIGINFO.size)
+    for number in (*heeded, *wakers):
+        libc.sigaddset(wanted, int(number))
+    # signal.sigtimedwait gives uninitialised memory when a Ctrl-Z outlasts its time limit.
+    number = libc.sigtimedwait(wanted, info, (ctypes.c_long * 2)(seconds, 0))
+    return Arrival(*_SIGINFO.unpack(info.raw)) if number in heeded else None
