@@ -5,9 +5,6 @@ from __future__ import annotations
 import os
 import sys
 
-# Tells a helper which of its descriptors keeps the GPUs leased.
-CLAIM_VARIABLE = "PROVISION_CLAIM_FD"
-
 
 def module_command(module: str) -> list[str]:
     """The command that calls the module's `main()`, whatever the job's folder or PYTHON* variables hold."""

@@ -33,6 +33,16 @@ def readable(sources: Sequence[_Source], timeout: float | None) -> list[_Source]
     return [by_fd[fd] for fd, _ in poll.poll(None if timeout is None else min(timeout, 3600) * 1000)]
 
 
+def descriptors(inheritable: bool) -> list[int]:
+    """Ours of that kind, besides the standard streams."""
+    found = []
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):  # the listing's own is closed again
+            if fd > 2 and os.get_inheritable(fd) == inheritable:
+                found.append(fd)
+    return found
+
+
 def adopt_orphans() -> None:
     """Become the parent of every descendant whose own parent dies, so that none gets away."""
     if libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))):

@@ -7,9 +7,10 @@ import errno
 import fcntl
 import os
 import signal
+import sys
 import termios
 from dataclasses import dataclass
-from typing import Mapping, NoReturn, Sequence
+from typing import Callable, Mapping, NoReturn, Sequence
 
 from . import linux
 from .job import Process, StartError, say
@@ -22,6 +23,8 @@ class Attachment:
     group: int | None = None  # the process group to join, so that the caller's terminal reaches them
     take_terminal: bool = False  # standard input is a terminal of their own
     fds: Sequence[int] = ()  # further descriptors to inherit
+    # Run in place of the command, for its exit code. A fork saves the start of another Python.
+    call: Callable[[], int] | None = None
 
 
 def find_program(name: str, env: Mapping[str, str], cwd: str | None = None) -> str:
@@ -64,6 +67,19 @@ def become(command: Sequence[str], env: Mapping[str, str]) -> NoReturn:
         raise StartError(f"cannot run {command[0]!r}: {error.strerror}", 126) from None
 
 
+def _become_call(call: Callable[[], int]) -> NoReturn:
+    """Drop what an exec would, the parent's sockets above all."""
+    signal.set_wakeup_fd(-1)
+    for fd in linux.descriptors(inheritable=False):
+        os.close(fd)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    try:
+        os._exit(call())
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+        os._exit(125)
+
+
 def _is_text(path: str) -> bool:
     with open(path, "rb") as file:
         return b"\0" not in file.read(256)
@@ -84,6 +100,8 @@ def spawn(
     if pid == 0:
         try:
             _settle_in(cwd, process, attachment, reads_input)
+            if attachment.call:
+                _become_call(attachment.call)
             become(command, {**env, **process.env})
         except StartError as error:
             os.write(report, f"{error.code} {error}".encode(errors="replace"))

@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
-import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from ...topology.errors import ProvisionError
 from ..agent.job import say
-from ..python import CLAIM_VARIABLE
 from .join import Visit
 from .task import ContainerTask
 
@@ -28,27 +27,24 @@ def _quick_import() -> Iterator[None]:
     os.environ.update(saved)
 
 
-def main() -> None:
-    if signal.getsignal(signal.SIGINT) == signal.default_int_handler:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # until the job runs; the keeper clears up after us
-    task = ContainerTask.take()
+def stand_for_container(document: Mapping[str, Any], claim_fd: int) -> int:
+    """Give it a process of its own. If a signal ends that before the job runs, the keeper clears up."""
+    task = ContainerTask.from_document(document)
 
     def join(command: list[str] | None = None) -> Visit:
         channels = {name: int(os.environ[name]) for name in task.channels}
-        return Visit(task.folder, task.job_inside(command), int(os.environ[CLAIM_VARIABLE]), channels)
+        return Visit(task.folder, task.job_inside(command), claim_fd, channels)
 
     try:
         if task.action == "join":
-            code = join().wait()
-        else:
-            with _quick_import():
-                from .lifecycle import carry_out  # joining does not need aiodocker
+            return join().wait()
+        with _quick_import():
+            from .lifecycle import carry_out  # joining does not need aiodocker
 
-            code = carry_out(task, join)
+        return carry_out(task, join)
     except ProvisionError as error:
         say(f"error: {error}")
-        code = error.exit_code
+        return error.exit_code
     except OSError as error:
         say(f"error: cannot prepare the container's files in {task.folder}: {error.strerror}")
-        code = 125
-    os._exit(code)  # a thread may still be reading standard input
+        return 125

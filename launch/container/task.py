@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,8 @@ from ...topology.errors import InputError
 from ..agent.job import Job
 from ..agent.server import SETTINGS
 from ..chosen import still_as_chosen
-from ..python import module_command
 from .spec import PROGRAM_LABEL, ContainerSpec
 
-_TASK_VARIABLE = "PROVISION_CONTAINER_TASK"
 CREATE_BODY = "create.json"
 REMOVED = "removed"  # a file that tells the keeper that nothing is left to clear away
 
@@ -38,18 +36,14 @@ class ContainerTask:
     def name(self) -> str:
         return os.path.basename(self.folder)
 
-    def as_host_job(self, path: Path) -> Job:
+    @property
+    def host_job(self) -> Job:
         """The client runs in the caller's process group as the job, much as `docker run` would."""
-        path.write_text(json.dumps(asdict(self)))
         # A little longer than the agent's, so that the job's own end is what gets reported.
-        grace = self.spec.job.grace + (2 if self.spec.serves else 0)
-        return Job(module_command(f"{__package__}.client"), env={_TASK_VARIABLE: str(path)}, grace=grace)
+        return Job(["the container's client"], grace=self.spec.job.grace + (2 if self.spec.serves else 0))
 
     @classmethod
-    def take(cls) -> ContainerTask:
-        path = Path(os.environ.pop(_TASK_VARIABLE))
-        document = json.loads(path.read_text())
-        path.unlink()
+    def from_document(cls, document: Mapping[str, Any]) -> ContainerTask:
         return cls(**{**document, "spec": ContainerSpec.from_document(document["spec"])})
 
     def job_inside(self, command: list[str] | None = None) -> Job:

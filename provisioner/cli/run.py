@@ -13,6 +13,7 @@ from typing import Any
 import click
 
 from ..choose import Choice, idle
+from ..launch.agent.linux import descriptors
 from ..launch.container import terminal
 from ..launch.context import under_launcher
 from ..launch.plan import Plan
@@ -25,7 +26,7 @@ from ..sessions.logout import kills_at_logout
 from ..sessions.lookup import find_session
 from ..sessions.private import own_private_folder, writing
 from ..sessions.records import SessionFolder
-from ..sessions.running import RunningJob, Streams, inheritable_descriptors
+from ..sessions.running import RunningJob, Streams
 from ..sessions.signals import signals_held
 from ..sessions.start import (
     OpenSession,
@@ -194,7 +195,7 @@ def _carry_on_in_background(situation: Situation, folder: SessionFolder, style: 
         os.setsid()
         for theirs, ours in streams.redirect.items():
             os.dup2(ours, theirs)
-        for fd in (left, leaving, *inheritable_descriptors()):
+        for fd in (left, leaving, *descriptors(inheritable=True)):
             os.close(fd)
 
 

@@ -19,7 +19,6 @@ from ..launch.agent.job import Job, StartError
 from ..launch.agent.linux import boot_time
 from ..launch.agent.spawn import Attachment
 from ..launch.agent.supervisor import Supervisor, say_promptly
-from ..launch.python import CLAIM_VARIABLE
 from ..leases.claim import Claim
 from ..leases.folder import Held, StateFolder
 from ..topology.errors import ProvisionError, TimeLimitError
@@ -36,10 +35,7 @@ class Keeper:
         self._claims = [Held(self._state, Claim(**orders["claim"]), claim_fd)]
         self._ends: float | None = orders["ends"]
         self._reason = "finished"
-        job = Job.from_document(orders["job"])
-        self._job = (
-            replace(job, env={**job.env, CLAIM_VARIABLE: str(claim_fd)}) if orders["is_client"] else job
-        )
+        self._job = Job.from_document(orders["job"])
         self._supervisor = Supervisor(self._job)
 
     def run(self) -> None:
@@ -49,7 +45,8 @@ class Keeper:
         try:
             self._listen(control)
             # The job inherits the lock as a second line of defence, should this process be killed.
-            self._supervisor.start(Attachment(group=self._orders["group"], fds=[self._claims[0].fd]))
+            call = self._be_client if self._orders["client"] else None
+            self._supervisor.start(Attachment(self._orders["group"], fds=[self._claims[0].fd], call=call))
         except StartError as error:
             failure = error
         else:
@@ -66,11 +63,18 @@ class Keeper:
                 write_end(folder, self._reason, code)
             except ProvisionError as error:
                 say_promptly(f"warning: the exit code, {code}, is not recorded: {error}")
-        elif code and self._orders["group"] is None and not failure:  # nobody waits for it, so its log must tell
+        elif (
+            code and self._orders["group"] is None and not failure
+        ):  # nobody waits for it, so its log must tell
             say_promptly(f"the background command {self._claims[0].claim.program} ended with code {code}")
         for held in self._claims:
             held.let_go()
         wire.send(self._front, {"exit": code, "reason": self._reason, "error": failure and str(failure)})
+
+    def _be_client(self) -> int:
+        from ..launch.container.client import stand_for_container
+
+        return stand_for_container(self._orders["client"], self._claims[0].fd)
 
     def _listen(self, path: Path) -> None:
         try:

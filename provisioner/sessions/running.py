@@ -6,15 +6,16 @@ import contextlib
 import os
 import signal
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ..launch.agent import wire
 from ..launch.agent.job import Job
-from ..launch.agent.linux import readable
+from ..launch.agent.linux import descriptors, readable
 from ..launch.agent.supervisor import heeded_signals
+from ..launch.container.task import ContainerTask
 from ..launch.context import error_for
 from ..launch.python import module_command
 from ..leases.folder import Held
@@ -32,7 +33,7 @@ class Orders:
     folder: Path  # the session's
     ends_session: bool
     ends: float | None = None  # the time limit, in seconds since boot
-    is_client: bool = False  # the job is the host's side of a container
+    client: ContainerTask | None = None  # the job is the host's side of a container
     container: Path | None = None  # the folder of a container to remove afterwards
     container_stays: bool = False  # unless the job fails
 
@@ -117,7 +118,7 @@ def _spawn_keeper(channel: socket.socket, session: str, streams: Streams) -> int
         (os.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in streams.redirect.items()
     ]
     if streams.detached:
-        actions += [(os.POSIX_SPAWN_CLOSE, fd) for fd in inheritable_descriptors()]
+        actions += [(os.POSIX_SPAWN_CLOSE, fd) for fd in descriptors(inheritable=True)]
     actions.append((os.POSIX_SPAWN_DUP2, channel.fileno(), spare))
     # The session's id is there for `ps`, and for `ls` to tell whose a GPU process is.
     command = [*module_command(KEEPER_MODULE), str(spare), session]
@@ -128,10 +129,3 @@ def _spawn_keeper(channel: socket.socket, session: str, streams: Streams) -> int
         raise UnavailableError(f"cannot start the job's keeper with {command[0]}: {error.strerror}") from None
     finally:
         os.close(spare)
-
-
-def inheritable_descriptors() -> Iterator[int]:
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
-            if fd > 2 and os.get_inheritable(fd):
-                yield fd

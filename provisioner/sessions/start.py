@@ -222,6 +222,4 @@ def _as_client(
     task = ContainerTask(
         action, str(folder), engine, cache, session.plan.container, lifetime or {"jobs": 1}, channels
     )
-    with writing(session.folder.path):
-        job = task.as_host_job(session.folder.path / f"task-{os.urandom(4).hex()}.json")
-    return replace(orders, job=job, is_client=True)
+    return replace(orders, job=task.host_job, client=task)
