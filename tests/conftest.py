@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import engines
-from tests.support.command import Provision
+from tests.support.command import Provision, eventually
 from tests.support.needs import PARTS, need_part, need_root
 from tests.support.users import install_for_everybody
 
@@ -79,6 +79,15 @@ def nvshmem():
 def docker():
     with engines.private_docker() as engine:
         yield engine
+
+
+@pytest.fixture
+def engine(provision, docker):
+    """Points `provision` at the private Docker, and checks that it leaves no container."""
+    provision.env.update(docker.env)
+    yield docker
+    provision.clear_up()
+    eventually(lambda: not docker.containers(), "the removal of every container")
 
 
 @pytest.fixture(scope="session")

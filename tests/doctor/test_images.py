@@ -4,19 +4,12 @@ import os
 
 import pytest
 
-from tests.support.command import eventually
 from tests.support.engines import HOST_USERLAND
 from tests.support.fake_host import FakeHost
 
 IMAGE = ("--image", "python", *HOST_USERLAND)
 
-
-@pytest.fixture(autouse=True)
-def engine(provision, docker):
-    provision.env.update(docker.env)
-    yield docker
-    provision.clear_up()
-    eventually(lambda: not docker.containers(), "the removal of every container")
+pytestmark = pytest.mark.usefixtures("engine")
 
 
 @pytest.fixture

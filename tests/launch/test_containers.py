@@ -18,13 +18,7 @@ BOTH_WAYS = pytest.mark.parametrize(
     "how", [("--image", "tiny"), (*PYTHON_IMAGE, "-n", 2)], ids=["once", "pes"]
 )
 
-
-@pytest.fixture(autouse=True)
-def engine(provision, docker):
-    provision.env.update(docker.env)
-    yield docker
-    provision.clear_up()
-    eventually(lambda: not docker.containers(), "the removal of every container")
+pytestmark = pytest.mark.usefixtures("engine")
 
 
 @pytest.fixture
