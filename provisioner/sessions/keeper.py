@@ -146,4 +146,6 @@ def main() -> None:
     front.set_inheritable(False)
     fds: list[int] = []
     if orders := wire.receive(front, fds):
+        if orders["group"] is None:
+            os.setsid()
         Keeper(front, orders, fds[0]).run()

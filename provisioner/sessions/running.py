@@ -122,7 +122,8 @@ def _spawn_keeper(channel: socket.socket, session: str, streams: Streams) -> int
     actions.append((os.POSIX_SPAWN_DUP2, channel.fileno(), spare))
     # The session's id is there for `ps`, and for `ls` to tell whose a GPU process is.
     command = [*module_command(KEEPER_MODULE), str(spare), session]
-    group: dict[str, Any] = {"setsid": True} if streams.detached else {"setpgroup": 0}
+    # A detached keeper makes its own session, since conda's Python is built without posix_spawn's `setsid`.
+    group: dict[str, Any] = {} if streams.detached else {"setpgroup": 0}
     try:
         return os.posix_spawn(command[0], command, os.environ, file_actions=actions, **group)
     except OSError as error:
