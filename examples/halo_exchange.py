@@ -39,7 +39,7 @@ above, below = (me - 1) % pes, (me + 1) % pes  # the plate is a ring
 row_bytes = COLUMNS * 4
 address = nvshmem.nvshmem_malloc((ROWS + 2) * row_bytes)
 if not address:
-    sys.exit("the symmetric heap has no room")
+    sys.exit("NVSHMEM did not start on the GPU, or its heap has no room; try: provision verify")
 memory = cupy.cuda.UnownedMemory(address, (ROWS + 2) * row_bytes, None)
 strip = cupy.ndarray((ROWS + 2, COLUMNS), numpy.float32, cupy.cuda.MemoryPointer(memory, 0))
 

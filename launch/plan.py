@@ -215,6 +215,8 @@ def _meeting_place(
             return {**defaults, "MASTER_ADDR": world.address}, {}
     if options.nproc or context.is_pe:
         defaults |= environment.one_host_defaults(machine, gpus, options.nvshmem, context.devices)
+        if tuning.is_true(user.get("NVSHMEM_DISABLE_P2P", "0")):
+            defaults.pop("NVSHMEM_REMOTE_TRANSPORT", None)  # it is the only path that is left
         # These PEs meet here, whatever an earlier job left in the shell.
         return defaults, {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     return {**defaults, "PET_MASTER_PORT": user.get("MASTER_PORT", str(port))}, {}

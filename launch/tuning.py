@@ -24,6 +24,14 @@ def sizes_in_bytes(env: Mapping[str, str]) -> dict[str, str]:
     return {name: str(_size(name, env[name])) for name in sorted(variables.SIZES.intersection(env))}
 
 
+def size_or(env: Mapping[str, str], name: str, default: int) -> int:
+    """The default also stands in for a bad value, which is reported elsewhere."""
+    try:
+        return _size(name, env[name])
+    except (KeyError, InputError):
+        return default
+
+
 def _size(name: str, value: str) -> int:
     if value == "0" and name not in _HEAP_SIZES:
         return 0
@@ -38,6 +46,15 @@ def _size(name: str, value: str) -> int:
 def crashes_as_size(value: str) -> bool:
     """Whether NVSHMEM, given this text itself, would crash or take it for an enormous size."""
     return not re.fullmatch(r"\s*\+?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?([kmgtKMGT].*)?", value)
+
+
+def heap_is_in_host_memory(env: Mapping[str, str]) -> bool:
+    return env.get("NVSHMEM_HEAP_KIND", "").upper() == "SYSMEM"
+
+
+def heap_grows(env: Mapping[str, str]) -> bool:
+    """On demand, in CUDA's virtual memory. Otherwise all of NVSHMEM_SYMMETRIC_SIZE is taken at the start."""
+    return not (is_true(env.get("NVSHMEM_DISABLE_CUDA_VMM", "0")) or heap_is_in_host_memory(env))
 
 
 def remote_transport(env: Mapping[str, str]) -> str:

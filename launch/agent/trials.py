@@ -11,7 +11,7 @@ from typing import Any, Mapping
 
 from .entry import entry_command, report, reports_in
 
-_PATIENCE = 45.0
+PATIENCE = 45.0
 _DMA_BUF_SUPPORTED = 124  # a CUdevice_attribute
 
 
@@ -32,10 +32,10 @@ class Trial:
         """All that it reported, and under `ended` how it ended if that was not as planned."""
         ended = None
         try:
-            output = self._process.communicate(timeout=_PATIENCE)[0]
+            output = self._process.communicate(timeout=PATIENCE)[0]
         except subprocess.TimeoutExpired as late:
             self._process.kill()  # and not awaited: it may be stuck in the driver for good
-            output, ended = late.output or b"", f"hung for {_PATIENCE:g} s"
+            output, ended = late.output or b"", f"hung for {PATIENCE:g} s"
         if self._process.returncode:
             ended = f"crashed with code {self._process.returncode}"
         found = {key: value for each in reports_in(os.fsdecode(output)) for key, value in each.items()}

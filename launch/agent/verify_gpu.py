@@ -103,6 +103,8 @@ class GpuPe:
 
     def _allocate(self, size: int) -> int:
         address = self._library.nvshmem_malloc(size)
+        if not address and self._library.nvshmemx_init_status() < nvshmem.INITIALIZED:
+            raise RuntimeError("NVSHMEM could not finish its start on the GPU")
         if not address:
             raise OutOfHeap(f"nvshmem_malloc has no room for {size} bytes")
         return int(address)

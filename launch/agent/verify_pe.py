@@ -52,6 +52,8 @@ class _Program:
         report(pe=self._rank, stage=name, result=result)
 
     def _bootstrap(self) -> dict[str, Any]:
+        if not self._on_gpus:
+            os.environ.pop("NVSHMEM_DEBUG", None)  # its logger asks for the GPU, and exits without one
         library = self._library = nvshmem.load()
         # Its return value also covers the GPU's part of the start, which is not due yet.
         library.nvshmemx_hostlib_init_attr(0, None)

@@ -25,9 +25,10 @@ if TYPE_CHECKING:
     type=click.Path(readable=False, allow_dash=True),
     help="Explain a failed job's output instead; - is standard input.",
 )
-@click.option("--gpus", metavar="N|all", help="How many GPUs the job takes. Default all.")
+@click.option("--gpus", metavar="N|all", help="How many GPUs the job takes. Default -n, else all.")
 @click.option("--gpu-ids", metavar="LIST", multiple=True, help="Check only these GPUs: indices or UUIDs.")
 @click.option("--exclude", metavar="LIST", multiple=True, help="Leave these GPUs out.")
+@options.min_link_option
 @click.option("--nvshmem", is_flag=True, hidden=True)  # so that a job's own line can follow `doctor`
 @click.option("--heap", metavar="SIZE", help="The symmetric heap that must fit.")
 @click.option("--bind", type=click.Choice(["cpu", "numa", "none"]), help="How the job is bound.")

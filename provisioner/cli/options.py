@@ -59,6 +59,14 @@ def quiet_option(command: _Command) -> _Command:
     return click.option("-q", "--quiet", is_flag=True, callback=_given_before_the_command, help=text)(command)
 
 
+def min_link_option(command: _Command) -> _Command:
+    return click.option(
+        "--min-link",
+        **_one_of("any", "p2p", "nvlink", "best"),
+        help="The floor for every pair; best means as good a set as on the idle machine.",
+    )(command)
+
+
 def gpu_options(command: _Command) -> _Command:
     return _together(
         click.option(
@@ -73,11 +81,7 @@ def gpu_options(command: _Command) -> _Command:
         click.option(
             "--shared", is_flag=True, help="Book only --gpu-mem of each GPU (accounted, not enforced)."
         ),
-        click.option(
-            "--min-link",
-            **_one_of("any", "p2p", "nvlink", "best"),
-            help="The floor for every pair; best means as good a set as on the idle machine.",
-        ),
+        min_link_option,
         click.option(
             "--pattern", **_one_of("all-to-all", "ring"), help="What to optimise; ring also orders the PEs."
         ),

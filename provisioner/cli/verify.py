@@ -6,7 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -74,6 +74,9 @@ def verify(stage_time: str, python: str | None, as_json: bool, quiet: bool, **va
     gpus = situation.need.count
     if (pes := request.launch.pe_count(gpus)) > MOST_PES:
         raise InputError(f"verify tries every pair, and {pes} PEs are past its limit of {MOST_PES}")
+    if pes < gpus:
+        untested = f"-n {pes} leaves {gpus - pes} of the {gpus} GPUs untested; leave out -n for a PE on each"
+        situation = replace(situation, warnings=(*situation.warnings, untested))
     settings = {
         "stage_time": seconds,
         "heap": request.launch.heap,

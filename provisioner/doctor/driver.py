@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
 import pynvml
 
+from ..launch.agent import trials
+from ..topology.errors import UnavailableError
 from ..topology.model import Gpu, Machine
 from ..topology.sources import live
 from ..topology.sources.live_links import Fabric, read_fabric, read_ports, working_links
@@ -24,6 +28,8 @@ class GpuState:
     lanes: int | None
     most_lanes: int | None
     repair_pending: bool
+    health_known: bool
+    exclusive: bool  # it admits one process at a time
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,24 @@ class Driver:
 
 
 def read_driver() -> tuple[Machine, Driver]:
+    """In a thread that can be left behind, since a failing GPU can hang NVML for good."""
+    answer: Future[tuple[Machine, Driver]] = Future()
+
+    def read() -> None:
+        try:
+            answer.set_result(_read_driver())
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=read, daemon=True).start()
+    if not wait([answer], trials.PATIENCE).done:
+        raise UnavailableError(
+            f"NVML did not answer within {trials.PATIENCE:g} s. Look for Xid errors in `dmesg`, and reboot"
+        )
+    return answer.result()
+
+
+def _read_driver() -> tuple[Machine, Driver]:
     # Kept open throughout, since starting NVML can take seconds.
     with open_nvml():
         machine = live.discover()
@@ -46,16 +70,21 @@ def read_driver() -> tuple[Machine, Driver]:
 
 def _state(device: Device, gpu: Gpu) -> GpuState:
     links, ports = working_links(device, gpu.compute_capability), read_ports(device, gpu)
+    mode, fabric = device.ask("GetComputeMode"), read_fabric(device)
+    uncorrected = (pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC)
+    memory = device.ask("GetRemappedRows"), device.ask("GetTotalEccErrors", *uncorrected)
     return GpuState(
         links_up=None if links is None else len(links),
         # The A800 and H800 are sold with some of their links off.
         links_present=None
         if "800" in (gpu.name or "")
         else device.field(pynvml.NVML_FI_DEV_NVLINK_LINK_COUNT),
-        switched=bool(ports and ports.to_switches),
-        fabric=read_fabric(device),
+        switched=bool(fabric or (ports and ports.to_switches)),
+        fabric=fabric,
         c2c=bool(device.field(pynvml.NVML_FI_DEV_C2C_LINK_COUNT)),
         lanes=device.get("GetCurrPcieLinkWidth"),
         most_lanes=device.get("GetMaxPcieLinkWidth"),
         repair_pending=repair_is_pending(device),
+        health_known=all(answer.error is None or answer.absent for answer in (mode, *memory)),
+        exclusive=mode.value == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
     )

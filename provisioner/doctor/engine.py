@@ -27,6 +27,7 @@ from .probe import probe_command, run_captured, without_program_entrypoint
 
 INSTALL_TOOLKIT = "install the NVIDIA Container Toolkit; for Podman, also run: nvidia-ctk cdi generate"
 _TIME_LIMIT = 120.0
+_ENGINE_PATIENCE = 5.0
 
 
 def look_at_engine(simulated: bool) -> Verdict:
@@ -46,10 +47,13 @@ def look_at_engine(simulated: bool) -> Verdict:
 
 
 async def _engine_name(path: str, needs_gpus: bool) -> str:
+    import asyncio
+
     from ..launch.container.engine import connect, engine_facts
 
     async with connect(path) as docker:
-        return "Podman" if (await engine_facts(docker, path, needs_gpus)).podman else "Docker"
+        facts = await asyncio.wait_for(engine_facts(docker, path, needs_gpus), _ENGINE_PATIENCE)
+        return "Podman" if facts.podman else "Docker"
 
 
 def survey_image(request: Request, machine: Machine, need: Need) -> tuple[Survey | None, Verdict]:

@@ -24,6 +24,7 @@ from .driver import Driver, read_driver
 from .engine import look_at_engine, survey_image
 from .facts import Facts
 from .findings import CannotCheck, Verdict, skip
+from .rehearsal import rehearse, with_launchers_mpi
 
 # From the hardware up, so that a cause is listed before its effects. The names are part of --json.
 CHECKS: dict[str, Callable[[Facts], Verdict]] = {
@@ -60,6 +61,7 @@ CHECKS: dict[str, Callable[[Facts], Verdict]] = {
     "visible-gpus": process.visible_gpus,
     "mps": process.mps,
     "launcher": process.launcher,
+    "launch": lambda facts: facts.rehearsal.verdict,
     "nvshmem": software.library,
     "plugins": software.plugins,
     "variables": software.settings,
@@ -88,6 +90,7 @@ def gather(request: Request, rank: LauncherRank | None) -> Facts:
     else:
         env, root = {**os.environ, **launch.env}, str(host_root())
         _refuse_missing_program(launch, env)
+        env = with_launchers_mpi(launch, env)
         # Starting CUDA, NVML and an engine's client each take a good part of a second.
         with ThreadPoolExecutor() as pool:
             surveying = pool.submit(
@@ -98,7 +101,9 @@ def gather(request: Request, rank: LauncherRank | None) -> Facts:
             scope, need = _scope(machine, request)
             survey, engine = surveying.result(), looking.result()
     in_scope = tuple(map(machine.gpu, scope))
-    return Facts(launch, rank, machine, in_scope, need.count if need else 1, driver, survey, engine)
+    rehearsal = rehearse(request, machine, rank is not None)
+    count = len(rehearsal.gpus) or (need.count if need else 1)
+    return Facts(launch, rank, machine, in_scope, count, driver, survey, engine, rehearsal)
 
 
 def _refuse_missing_program(launch: LaunchOptions, env: Mapping[str, str]) -> None:

@@ -12,10 +12,11 @@ from ..launch.agent.surroundings import reads_config_files
 from ..launch.agent.survey import Survey
 from ..launch.options import LaunchOptions
 from ..launch.ranks.detect import LauncherRank
-from ..topology.errors import InputError, UnavailableError
+from ..topology.errors import UnavailableError
 from ..topology.model import Gpu, Link, Machine, Nic
 from .driver import Driver, GpuState
 from .findings import CannotCheck, Verdict
+from .rehearsal import Rehearsal
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Facts:
     driver: Driver | UnavailableError | None  # None on a simulated machine
     surveyed: Survey | None  # None if the image could not be entered
     engine: Verdict
+    rehearsal: Rehearsal
 
     @property
     def survey(self) -> Survey:
@@ -42,10 +44,17 @@ class Facts:
 
     @property
     def env(self) -> Mapping[str, str]:
-        """As NVSHMEM will see it, with its configuration files laid over."""
+        """As NVSHMEM will see it, after a launch has added its own settings."""
+        return self._under_config_files(self.rehearsal.env)
+
+    @property
+    def users_env(self) -> Mapping[str, str]:
+        return self._under_config_files({})
+
+    def _under_config_files(self, planned: Mapping[str, str]) -> Mapping[str, str]:
         if self.surveyed is None:
-            return self.options.env
-        return {**self.surveyed.env, **{name: value for name, value, _ in self.config}}
+            return {**self.options.env, **planned}
+        return {**self.surveyed.env, **planned, **{name: value for name, value, _ in self.config}}
 
     @property
     def config(self) -> list[tuple[str, str, str]]:
@@ -57,12 +66,13 @@ class Facts:
     def is_set(self, name: str) -> bool:
         return tuning.is_true(self.env.get(name, "0"))
 
-    def size(self, name: str, default: int) -> int:
-        """A bad value is for the check of the variables to report."""
-        try:
-            return int(tuning.sizes_in_bytes({name: self.env.get(name, str(default))})[name])
-        except InputError:
-            return default
+    @property
+    def heap(self) -> int:
+        """The bytes that each PE is known to take."""
+        fixed = (
+            0 if tuning.heap_grows(self.env) else tuning.size_or(self.env, "NVSHMEM_SYMMETRIC_SIZE", 1 << 30)
+        )
+        return self.options.heap or fixed
 
     def real_driver(self) -> Driver:
         if self.driver is None:
@@ -78,7 +88,9 @@ class Facts:
         raise CannotCheck("no GPU is usable")
 
     def pairs(self) -> dict[tuple[int, int], Link]:
-        indices = [gpu.index for gpu in self.gpus if not (gpu.fault or gpu.mig)]
+        indices = sorted(self.rehearsal.gpus) or [
+            gpu.index for gpu in self.gpus if not (gpu.fault or gpu.mig)
+        ]
         return {pair: self.machine.link(*pair) for pair in combinations(indices, 2)}
 
     @property

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import pynvml
 
+from ..launch import tuning
 from ..launch.context import IMEX_CHANNELS
 from ..leases.folder import StateFolder
 from ..leases.holders import holders_by_gpu
@@ -35,6 +36,7 @@ REPAIR_MULTICAST = (
 )
 _MODULE_VERSION = "proc/driver/nvidia/version"
 _SYSTEM_NOT_READY = 802
+_FIRST_WITH_MULTICAST = (9, 0)
 _CUDA_FAILURES = {
     34: ("this libcuda is the toolkit's stub", "take its stubs folder out of LD_LIBRARY_PATH"),
     100: ("it sees no GPU", "check CUDA_VISIBLE_DEVICES and the permissions of /dev/nvidia*"),
@@ -93,8 +95,10 @@ def health(facts: Facts) -> Verdict:
                     f"have root look at `nvidia-smi -q -i {gpu.index}` and reset it, or reboot; no job gets it",
                 )
             elif gpu.mig:
-                yield warn(
-                    f"{name} is in MIG mode, so no job gets it", f"sudo nvidia-smi -i {gpu.index} -mig 0"
+                yield Verdict(
+                    "fail" if all(each.mig or each.fault for each in facts.gpus) else "warn",
+                    f"{name} is in MIG mode, so no job gets it",
+                    f"sudo nvidia-smi -i {gpu.index} -mig 0",
                 )
             elif gpu.compute_capability and gpu.compute_capability < OLDEST_GPU:
                 yield fail(f"{name} is a {gpu.name}, older than NVSHMEM 3 allows", "use Volta or later")
@@ -103,13 +107,15 @@ def health(facts: Facts) -> Verdict:
                     f"{name} has a memory repair pending", f"when idle: sudo nvidia-smi -r -i {gpu.index}"
                 )
 
+    if unknown := [gpu.index for gpu in facts.gpus if not states[gpu.index].health_known]:
+        return together(problems(), skip(f"NVML does not tell the health of {name_gpus(unknown)}"))
     return together(
         problems(), ok(f"NVML reports no fault of {name_gpus([gpu.index for gpu in facts.gpus])}")
     )
 
 
 def _heap_problems(facts: Facts) -> list[Verdict]:
-    needed = (facts.options.heap or 0) * facts.pes_per_gpu
+    needed = 0 if tuning.heap_is_in_host_memory(facts.env) else facts.heap * facts.pes_per_gpu
     if facts.gpus and sum((gpu.memory or needed) >= needed for gpu in facts.gpus) < facts.gpu_count:
         found = f"too few GPUs of {facts.machine.source} can hold {format_size(needed)} of symmetric heap"
         return [fail(found, "ask for a smaller --heap, or for fewer PEs on a GPU")]
@@ -133,6 +139,8 @@ def memory(facts: Facts) -> Verdict:
             found = f"GPU {gpu.index} has {format_size(gpu.memory_used or 0)} in use outside any session (pid {pids})"
             fix = "no job gets such a GPU; find workers left by a dead job with: sudo fuser -v /dev/nvidia*"
             problems.append(warn(found, fix))
+    if unknown := [gpu.index for gpu in gpus if gpu.memory_used is None]:
+        return together(problems, skip(f"NVML does not tell the memory of {name_gpus(unknown)}"))
     return together(problems, ok("NVML shows no work outside a session"))
 
 
@@ -147,7 +155,12 @@ def fabric_manager(facts: Facts) -> Verdict:
         return fail(
             "cuInit gives error 802: Fabric Manager has not set up the switches", RESTART_FABRIC_MANAGER
         )
-    if any(state.fabric for state in states.values()):
+    if degraded := [gpu.index for gpu, state in states.items() if state.fabric and state.fabric.degraded]:
+        return warn(
+            f"NVML shows the NVLink fabric degraded for {name_gpus(degraded)}",
+            "see Fabric in `nvidia-smi -q`, and Fabric Manager's log",
+        )
+    if all(state.fabric for state in states.values()):
         return ok("NVML shows every GPU registered with the NVLink fabric")
     if not any(state.switched for state in states.values()):
         return skip("not needed: no NVSwitch")
@@ -156,7 +169,8 @@ def fabric_manager(facts: Facts) -> Verdict:
 
 
 def multicast(facts: Facts) -> Verdict:
-    if not any(state.fabric for state in facts.working_gpus().values()):
+    capabilities = [gpu.compute_capability for gpu, state in facts.working_gpus().items() if state.switched]
+    if all(capability and capability < _FIRST_WITH_MULTICAST for capability in capabilities):
         return skip("not needed: no NVSwitch with multicast")
     if not any("FABRIC_STATE_OUT_OF_SYNC" in record for record in _kernel_log()):
         return ok("the kernel log has no FABRIC_STATE_OUT_OF_SYNC")

@@ -30,6 +30,7 @@ _NOT_TEXT = (
 )
 _COLOUR = re.compile(rb"\x1b\[[0-9;?]{0,40}[A-Za-z]")
 _QUOTED = 200
+_UNREACHED_PEERS = ("p2p", "deepep-version")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Sighting:
     signature: Signature
     line: int
     text: str
+    survived: bool  # nothing shows that the job needed what failed
 
 
 def read_log(path: str) -> bytes:
@@ -88,25 +90,37 @@ def _plain(data: bytes) -> bytes:
 
 
 def sightings(data: bytes) -> list[Sighting]:
-    """The first of each known message: the earliest cause, then the others in their order."""
+    """The first of each known message: causes, then what the job survived, then echoes, each in its order."""
     data = _plain(data)
     lowered = data.lower()
-    found: dict[int, tuple[int, Sighting]] = {}
+    by_line: dict[int, tuple[int, Signature]] = {}
     for signature in SIGNATURES:
-        starts = [
-            match.start()
-            for pattern in signature.patterns
-            # A terminal or a mail program may have broken the line at any space.
-            for match in islice(
-                re.finditer(pattern.replace(" +", " ").replace(" ", r"[\s\xa0]+").encode(), lowered), 2
-            )
-        ]
-        if len(starts) >= signature.least:
-            at = min(starts)
-            line = data.count(b"\n", 0, at) + 1
+        if (at := _first_place(signature, lowered)) is not None:
             start = max(data.rfind(b"\n", 0, at), data.rfind(b"\r", 0, at), at - _QUOTED) + 1
-            found.setdefault(start, (at, Sighting(signature, line, _quote(data, start, at))))
-    return [each for _, each in sorted(found.values(), key=lambda pair: (pair[1].signature.echo, pair[0]))]
+            by_line.setdefault(start, (at, signature))
+    unreached = any(signature.name in _UNREACHED_PEERS for _, signature in by_line.values())
+    found = [
+        Sighting(
+            signature,
+            data.count(b"\n", 0, at) + 1,
+            _quote(data, start, at),
+            signature.survivable and not unreached,
+        )
+        for start, (at, signature) in sorted(by_line.items())
+    ]
+    return sorted(found, key=lambda each: (each.signature.echo, each.survived))
+
+
+def _first_place(signature: Signature, lowered: bytes) -> int | None:
+    starts = [
+        match.start()
+        for pattern in signature.patterns
+        # A terminal or a mail program may have broken the line at any space.
+        for match in islice(
+            re.finditer(pattern.replace(" +", " ").replace(" ", r"[\s\xa0]+").encode(), lowered), 2
+        )
+    ]
+    return min(starts) if len(starts) >= signature.least else None
 
 
 def _quote(data: bytes, start: int, at: int) -> str:
@@ -130,5 +144,6 @@ def explain_log(data: bytes, source: str) -> dict[str, Verdict]:
         elif signature.echo:
             verdicts[signature.name] = skip(f"probably an echo\n{quote}")
         else:
-            verdicts[signature.name] = warn(f"later: {signature.cause}\n{quote}", signature.fix)
+            heading = "probably harmless here" if each.survived else "later"
+            verdicts[signature.name] = warn(f"{heading}: {signature.cause}\n{quote}", signature.fix)
     return verdicts

@@ -7,6 +7,7 @@ import struct
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..topology.selection import name_gpus
 from ..topology.sources.pcie import normal_bus_id
 from ..topology.sources.sysfs import host_root, read_text
 from .facts import Facts
@@ -21,8 +22,6 @@ def lanes(facts: Facts) -> Verdict:
     if all(state.c2c for state in facts.working_gpus().values()):
         return skip("not needed: these GPUs reach their CPU by NVLink")
     known = {gpu: state for gpu, state in facts.working_gpus().items() if state.lanes and state.most_lanes}
-    if not known:
-        return skip("NVML does not tell the PCIe widths")
     problems = [
         warn(
             f"GPU {gpu.index} at {gpu.bus_id} runs on {state.lanes} of {state.most_lanes} PCIe lanes",
@@ -31,6 +30,8 @@ def lanes(facts: Facts) -> Verdict:
         for gpu, state in known.items()
         if (state.lanes or 0) < (state.most_lanes or 0)
     ]
+    if unknown := [gpu.index for gpu in facts.working_gpus() if gpu not in known]:
+        return together(problems, skip(f"NVML does not tell the PCIe width of {name_gpus(unknown)}"))
     return together(problems, ok("NVML shows each GPU at its full PCIe width"))
 
 
@@ -43,11 +44,18 @@ def p2p(facts: Facts) -> Verdict:
     facts.real_driver()
     if not (pairs := facts.pairs()):
         return skip("not needed: no pair of GPUs")
+    networked = facts.uses_rdma or facts.transport in ("ucx", "libfabric")
+    if facts.is_set("NVSHMEM_DISABLE_P2P") and not networked:
+        return fail("NVSHMEM_DISABLE_P2P is set, and no RDMA can join the GPUs in its place", "unset it")
     lacking = [pair for pair, link in pairs.items() if link.p2p is False]
     if lacking and not facts.uses_rdma:
         found = f"NVML reports no P2P between {_listed(lacking)}, and no RDMA can join them"
         if len(lacking) == len(pairs):
             return fail(found, "NVSHMEM can use only one of these GPUs; see `nvidia-smi topo -p2p r` for why")
+        # As on a DGX-1, where P2P goes only by NVLink and each GPU has links to some of the others.
+        linked = {index for pair, link in pairs.items() if link.nvlinks and link.p2p for index in pair}
+        if all(linked.issuperset(pair) and not pairs[pair].nvlinks for pair in lacking):
+            return ok(f"{_listed(lacking)} have neither NVLink nor P2P, and --nvshmem keeps them apart")
         return warn(found, "--nvshmem takes only sets that have P2P throughout; larger ones need an RDMA NIC")
     if unknown := [pair for pair, link in pairs.items() if link.p2p is None]:
         return skip(f"NVML does not tell for {_listed(unknown)}", "run: provision verify")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import resource
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import TYPE_CHECKING
 
@@ -26,8 +26,13 @@ def preflight(situation: Situation, plan: Plan) -> tuple[str, ...]:
     if not plan.job.nvshmem:
         return ()
     env = plan.env if plan.container else plan.job.environment(situation.context.environ)
+    warnings: list[str] = []
     # A container has files and limits of its own, which `doctor --image` looks at.
-    warnings = [] if plan.container else [*_config_files(situation, plan, env), *_process(plan, env)]
+    if not plan.container:
+        lines = _config_lines(situation, plan, env)
+        warnings += _overrides(situation, plan, env, lines)
+        env = {**env, **{name: value for name, value, _ in lines}}
+        warnings += _process(plan, env)
     if not plan.simulated:
         _refuse_old_gpus(situation, plan)
         warnings += _rdma(situation, plan, env)
@@ -36,11 +41,17 @@ def preflight(situation: Situation, plan: Plan) -> tuple[str, ...]:
     return tuple(warning for warning in warnings if warning not in plan.warnings)
 
 
-def _config_files(situation: Situation, plan: Plan, env: Mapping[str, str]) -> Iterator[str]:
+def _config_lines(situation: Situation, plan: Plan, env: Mapping[str, str]) -> Sequence[Sequence[str]]:
     library = situation.context.installed.library
     if not surroundings.reads_config_files(library.version if library else None):
-        return
-    for name, value, where in surroundings.config_lines(env, str(host_root()), plan.job.cwd):
+        return []
+    return surroundings.config_lines(env, str(host_root()), plan.job.cwd)
+
+
+def _overrides(
+    situation: Situation, plan: Plan, env: Mapping[str, str], lines: Sequence[Sequence[str]]
+) -> Iterator[str]:
+    for name, value, where in lines:
         planned = {rank.env.get(name, env.get(name)) for rank in plan.ranks} or {env.get(name)}
         breaks_pmi = name in ("NVSHMEM_BOOTSTRAP", "NVSHMEM_BOOTSTRAP_PMI") and value.upper() != "PMI"
         if breaks_pmi and plan.job.serve_pmi:
@@ -58,17 +69,12 @@ def _process(plan: Plan, env: Mapping[str, str]) -> Iterator[str]:
     if present and (problem := surroundings.unmatched_interface(env, present)):
         yield f"{problem}, so a bootstrap by unique ID will fail; name one of them"
     limit = surroundings.soft_limit(resource.RLIMIT_AS)
-    reserve = int(env.get("NVSHMEM_MAX_MEMORY_PER_GPU", surroundings.HEAP_ADDRESS_SPACE))
-    if limit is not None and limit < reserve * len(plan.gpus) and _uses_vmm(env):
+    reserve = tuning.size_or(env, "NVSHMEM_MAX_MEMORY_PER_GPU", surroundings.HEAP_ADDRESS_SPACE)
+    if limit is not None and limit < reserve * len(plan.gpus) and tuning.heap_grows(env):
         yield (
             f"the address space is limited to {format_size(limit)}, but each PE reserves "
             f"{format_size(reserve)} or more of it for each GPU; run: ulimit -v unlimited"
         )
-
-
-def _uses_vmm(env: Mapping[str, str]) -> bool:
-    static = tuning.is_true(env.get("NVSHMEM_DISABLE_CUDA_VMM", "0"))
-    return not static and env.get("NVSHMEM_HEAP_KIND", "").upper() != "SYSMEM"
 
 
 def _refuse_old_gpus(situation: Situation, plan: Plan) -> None:
@@ -85,7 +91,7 @@ def _refuse_old_gpus(situation: Situation, plan: Plan) -> None:
 
 
 def _refuse_unwritable_tmp(plan: Plan, env: Mapping[str, str]) -> None:
-    if len(plan.ranks) > 1 and _uses_vmm(env) and not os.access("/tmp", os.W_OK | os.X_OK):
+    if len(plan.ranks) > 1 and tuning.heap_grows(env) and not os.access("/tmp", os.W_OK | os.X_OK):
         raise UnavailableError(
             "you cannot write to /tmp, where NVSHMEM's PEs exchange their heaps whatever TMPDIR says; "
             "make it writable, or set NVSHMEM_DISABLE_CUDA_VMM=1"

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import re
 
+from ..launch import tuning
 from ..launch.agent.surroundings import HEAP_ADDRESS_SPACE
 from ..need import visible_reach
+from ..topology.selection import name_gpus
 from ..topology.units import counted, format_ranges, format_size
+from .driver import Driver
 from .facts import Facts
 from .findings import Verdict, fail, ok, skip, together, warn
 
@@ -34,19 +37,24 @@ def shared_memory(facts: Facts) -> Verdict:
     found = f"/dev/shm has {format_size(free)} free of {format_size(size)}{facts.place}"
     if not size:
         return ok(f"/dev/shm has no limit{facts.place}")
-    if facts.env.get("NVSHMEM_HEAP_KIND", "").upper() == "SYSMEM":
-        needed = (facts.options.heap or facts.size("NVSHMEM_SYMMETRIC_SIZE", 1 << 30)) * facts.local_pes
-        if free < needed:
-            return fail(f"{found}, and the heaps of NVSHMEM_HEAP_KIND=SYSMEM take {format_size(needed)}", fix)
+    needed = facts.heap * facts.local_pes
+    if tuning.heap_is_in_host_memory(facts.env) and free < needed:
+        return fail(f"{found}, and the heaps of NVSHMEM_HEAP_KIND=SYSMEM take {format_size(needed)}", fix)
     return ok(found) if free >= _ENOUGH_SHM else warn(f"{found}, too little for NCCL, MPI and PyTorch", fix)
 
 
 def tmp(facts: Facts) -> Verdict:
+    if not tuning.heap_grows(facts.env):
+        return skip("not needed: NVSHMEM makes no sockets for a heap of fixed size")
     if not facts.survey.tmp_writable:
         found = (
             f"/tmp cannot be written{facts.place}, and NVSHMEM makes its sockets there whatever TMPDIR says"
         )
         return fail(found, "make it writable")
+    container = facts.options.container
+    if container and any(re.match(r"/tmp/?:/tmp/?(:|$)", volume) for volume in container.volumes):
+        found = "the container shares the host's /tmp, where NVSHMEM names its sockets after process ids"
+        return warn(f"{found}, which repeat from container to container", "leave out -v /tmp:/tmp")
     if stale := facts.survey.stale_sockets:
         found = (
             f"dead jobs left {counted(len(stale), 'socket')} such as {stale[0]}; a PE with that pid will fail"
@@ -59,9 +67,9 @@ def address_space(facts: Facts) -> Verdict:
     limit = facts.survey.address_space
     if limit is None:
         return ok(f"ulimit -v is unlimited{facts.place}")
-    needed = facts.size("NVSHMEM_MAX_MEMORY_PER_GPU", HEAP_ADDRESS_SPACE) * facts.gpu_count
+    needed = tuning.size_or(facts.env, "NVSHMEM_MAX_MEMORY_PER_GPU", HEAP_ADDRESS_SPACE) * facts.gpu_count
     found = f"ulimit -v is {format_size(limit)}{facts.place}"
-    if limit >= needed or facts.is_set("NVSHMEM_DISABLE_CUDA_VMM"):
+    if limit >= needed or not tuning.heap_grows(facts.env):
         return ok(found)
     return warn(f"{found}, and each PE reserves {format_size(needed)} or more", "ulimit -v unlimited")
 
@@ -132,12 +140,23 @@ def visible_gpus(facts: Facts) -> Verdict:
     return ok(found)
 
 
+def _exclusive_gpus(facts: Facts) -> list[int]:
+    states = facts.driver.gpus if isinstance(facts.driver, Driver) else {}
+    indices = facts.rehearsal.gpus or [gpu.index for gpu in facts.gpus]
+    return [index for index in indices if index in states and states[index].exclusive]
+
+
 def mps(facts: Facts) -> Verdict:
     pes = facts.local_pes
     if pes <= facts.gpu_count:
         return skip("not needed: no PEs share a GPU")
     found = f"{pes} PEs share {counted(facts.gpu_count, 'GPU')}"
     share = facts.env.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "100")
+    if not facts.survey.mps and (exclusive := _exclusive_gpus(facts)):
+        return fail(
+            f"{found} with no MPS daemon, but the compute mode of {name_gpus(exclusive)} admits one process",
+            f"use one PE per GPU, or {START_MPS}",
+        )
     if not facts.survey.mps:
         return warn(f"{found} and no MPS daemon is in reach, so NVSHMEM refuses most collectives", START_MPS)
     each = 100 // facts.pes_per_gpu

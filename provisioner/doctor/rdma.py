@@ -101,6 +101,8 @@ def devices(facts: Facts) -> Verdict:
 
 
 def transport(facts: Facts) -> Verdict:
+    if facts.needs_network and facts.transport == "none" and not facts.is_set("NVSHMEM_IB_ENABLE_IBGDA"):
+        return fail("NVSHMEM_REMOTE_TRANSPORT turns the network off, and the job spans hosts", "unset it")
     facts.real_driver()
     if any(path.startswith("/dev/cxi") for path in facts.survey.devices):
         network = "Slingshot (/dev/cxi*)"
@@ -142,6 +144,13 @@ def gpudirect(facts: Facts) -> Verdict:
     return ok("CUDA offers DMA-BUF, so nvidia-peermem is not needed")
 
 
+def _nic_prefix(facts: Facts) -> str:
+    """With a leading ^ it names the NICs to leave out."""
+    libraries = facts.surveyed.libraries if facts.surveyed else ()
+    takes_any_name = libraries and (libraries[0].version or ()) >= (3, 5)
+    return facts.env.get("NVSHMEM_HCA_PREFIX", "^smi" if takes_any_name else "mlx5")
+
+
 def ibgda(facts: Facts) -> Verdict:
     facts.real_driver()
     wanted = facts.is_set("NVSHMEM_IB_ENABLE_IBGDA")
@@ -150,14 +159,14 @@ def ibgda(facts: Facts) -> Verdict:
             "NVSHMEM_IB_ENABLE_IBGDA is set, but no RDMA NIC is up", "unset it; NVLink does not need it"
         )
     nics = facts.rdma_nics()
-    prefix = facts.env.get("NVSHMEM_HCA_PREFIX", "mlx5")
+    prefix = _nic_prefix(facts)
     mellanox = [nic for nic in nics if nic.driver in ("mlx5_core", "mlx5_core.sf", None)]
     parameters = read_text(host_root() / _PARAMETERS)
     problems = []
     if not mellanox:
         found = f"IBGDA needs an mlx5 NIC, and {nics[0].name} has the driver {nics[0].driver}"
         problems.append(warn(found, "leave NVSHMEM_IB_ENABLE_IBGDA unset"))
-    elif not any(nic.name.startswith(prefix) for nic in mellanox):
+    elif not prefix.startswith("^") and not any(prefix in nic.name for nic in mellanox):
         stem = re.sub(r"[0-9].*", "", mellanox[0].name)
         found = f"IBGDA takes only NICs named {prefix}*, and these have names such as {mellanox[0].name}"
         problems.append(warn(found, f"set NVSHMEM_HCA_PREFIX={stem} (NVSHMEM 3.4.5 or later)"))

@@ -18,6 +18,7 @@ class Signature:
     cause: str
     fix: str
     echo: bool = False  # it usually follows from an earlier failure
+    survivable: bool = False  # jobs go on after it, unless they need the network
     least: int = 1  # how often it must occur to mean anything
 
 
@@ -29,8 +30,9 @@ SIGNATURES = (
         "driver",
         (
             "driver/library version mismatch",
-            "error 803: system has unsupported",
+            "system has unsupported display driver",
             "cudaerrorsystemdrivermismatch",
+            "cuda_error_system_driver_mismatch",
         ),
         "the NVIDIA packages were upgraded under a loaded kernel module",
         "reboot, or reload the nvidia kernel modules",
@@ -76,14 +78,14 @@ SIGNATURES = (
     ),
     Signature(
         "multicast",
-        (r"status: 401 (\(\w+\) )?cumemmap", "failed to bind nvlink sharp", "fabric_state_out_of_sync"),
+        (r"status: 401\b.{0,80}cumemmap", "failed to bind nvlink sharp", "fabric_state_out_of_sync"),
         "the driver and Fabric Manager are out of step, so NVLink multicast fails",
         REPAIR_MULTICAST,
     ),
     Signature(
         "imex",
         (
-            r"status: 800 (\(\w+\) )?cumemcreate",
+            r"status: 800\b.{0,80}cumemcreate",
             "cumemcreate.{0,200}not.permitted",
             "not.permitted.{0,200}cumemcreate",
         ),
@@ -93,10 +95,11 @@ SIGNATURES = (
     Signature(
         "gpu-memory",
         (
-            r"status: 2 (\(\w+\) )?cumemcreate",
+            r"status: 2\b.{0,80}cumemcreate",
             "not enough space for allocating memory",
             "cuda out of memory",
             "cuda error: out of memory",
+            "cuda failed with out of memory",
         ),
         "the GPU has no room, for the symmetric heap or for the program",
         "state the heap with --heap, allocate less, and look for workers left by an earlier job",
@@ -106,6 +109,7 @@ SIGNATURES = (
         ("neither nv_peer_mem", "mem registration failed"),
         "the NIC has no way to reach GPU memory; harmless only where all PEs have P2P",
         LOAD_PEERMEM,
+        survivable=True,
     ),
     Signature(
         "memlock",
@@ -119,19 +123,23 @@ SIGNATURES = (
     ),
     Signature(
         "traffic-class",
-        ("status: 121.{0,200}init2rtr", "init2rtr_qp"),
+        (
+            r"status: 121\b.{0,200}(init2rtr|qp modify)",
+            r"qp modify.{0,500}\b(ret|status) 121\b",
+            "init2rtr_qp",
+        ),
         "a queue pair was refused; one known cause is a RoCE traffic class on InfiniBand",
         "unset NVSHMEM_IB_TRAFFIC_CLASS",
     ),
     Signature(
         "rdma-ports",
-        ("ibv_modify_qp failed",),
+        ("ibv_modify_qp failed", r"qp modify \w+->\w+ failed"),
         "two NICs could not connect; suspect a port outside the fabric, or a wrong GID",
         "start PEs with -n or mpirun, which gives each a fabric NIC, and unset NVSHMEM_IB_GID_INDEX",
     ),
     Signature(
         "address-handle",
-        ("unable to create ah",),
+        ("unable to create ah", "ah create failed during"),
         "IBGDA could not address a peer; the cause is not established, and rebuilding NVSHMEM has helped",
         "try a release after 3.4.5, and see https://github.com/NVIDIA/nvshmem/issues/21 and /33",
     ),
@@ -140,30 +148,35 @@ SIGNATURES = (
         ("gpu cannot map uar", "iomemory failed with error=800"),
         "IBGDA needs a driver option to ring the NIC from the GPU",
         ALLOW_PEER_MAPPING,
+        survivable=True,
     ),
     Signature(
         "rdma-devices",
         ("cannot allocate mlx5dv_devx_uar", "unable to dlopen libibverbs", "libibverbs not found"),
         "the job lacks an RDMA device, right or library, as in a container made by hand",
         "start it with provision --image, and check with provision doctor --image",
+        survivable=True,
     ),
     Signature(
         "nic-names",
         ("not enumerated as an mlx5 device",),
         "the NICs were renamed, or are another vendor's",
         "set NVSHMEM_HCA_PREFIX to the start of their names; other vendors have no IBGDA",
+        survivable=True,
     ),
     Signature(
         "ibgda",
         ("init failed for transport: ibgda", "cannot allocate buffer on the specified memory type"),
         "IBGDA did not start; harmless unless the job needs it, as DeepEP does between hosts",
         "unset NVSHMEM_IB_ENABLE_IBGDA, or see: provision doctor -e NVSHMEM_IB_ENABLE_IBGDA=1",
+        survivable=True,
     ),
     Signature(
         "transport",
         ("get_device_list failed", "no active ib device", "init failed for remote transport"),
         "the remote transport found no NIC; harmless where all PEs have NVLink",
         "on one host set NVSHMEM_REMOTE_TRANSPORT=none; on EFA or Slingshot, libfabric",
+        survivable=True,
     ),
     Signature(
         "unregistered-buffer",
@@ -179,8 +192,8 @@ SIGNATURES = (
     ),
     Signature(
         "unique-id",
-        ("wrong magic",),
-        "the PEs hold different unique IDs, or two jobs share NVSHMEM_BOOTSTRAP_UID_SESSION_ID",
+        ("wrong magic", "invalid nvshmem_bootstrap_uid_session_id"),
+        "the PEs hold different unique IDs, or NVSHMEM_BOOTSTRAP_UID_SESSION_ID is malformed or another job's",
         "make the ID in one process and send it to the others, and unset that variable",
     ),
     Signature(
@@ -191,7 +204,7 @@ SIGNATURES = (
     ),
     Signature(
         "versions",
-        ("device library version does not match",),
+        (r"device library version (\([0-9.]+\) )?does not match", "does not match with nvshmem host library"),
         "the program was built against a newer NVSHMEM than the one that loaded",
         "`provision doctor -- PROGRAM` lists the copies; put the newer first, or rebuild",
     ),
@@ -225,6 +238,12 @@ SIGNATURES = (
         "each process formed a world of its own, since the bootstrap did not suit the launcher",
         "use provision --nvshmem -n N, or mpirun provision --nvshmem",
         least=2,
+    ),
+    Signature(
+        "pmi-channel",
+        ("unable to write to pmi_fd",),
+        "a wrapper closed the descriptor that PMI_FD names, as sudo and Python's subprocess do",
+        "have the wrapper exec the program or pass the descriptor on, or put provision after it",
     ),
     Signature(
         "uneven-hosts",
@@ -293,6 +312,7 @@ SIGNATURES = (
         ("set_mempolicy: operation not permitted", "mbind: operation not permitted"),
         "the container's system call filter refuses NUMA binding",
         "add --bind numa, or --cap-add SYS_NICE",
+        survivable=True,
     ),
     Signature(
         "ptrace",

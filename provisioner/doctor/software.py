@@ -107,7 +107,7 @@ def _is_stray(facts: Facts, name: str, path: str) -> bool:
 
 
 def settings(facts: Facts) -> Verdict:
-    survey, env = facts.survey, facts.env
+    survey, env = facts.survey, facts.users_env
     places = {name: where for name, _, where in facts.config}
     problems = []
     for name in sorted(variables.SIZES.intersection(env)):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from ..launch.context import Context, discover_context
 from ..launch.options import LaunchOptions
 from ..launch.plan import check_options
+from ..launch.tuning import heap_is_in_host_memory
 from ..leases.claim import Claim
 from ..leases.folder import StateFolder
 from ..need import Need, Reach, resolve, visible_reach
@@ -49,7 +50,7 @@ def discover(request: Request, ranks: int = 0) -> Situation:
         f"PROVISION_SESSION names {inherited}, which is not live here; leasing within CUDA_VISIBLE_DEVICES"
     )
     reach = surrounding_reach(machine)
-    situation = _situation(request, state, machine, reach, (stale,) if inherited else (), ranks)
+    situation = situation_on(request, state, machine, reach, (stale,) if inherited else (), ranks)
     if not (reach and reach.is_default):
         return situation
     return replace(situation, from_slurm=True, others_hidden=len(gpu_device_files()) > len(machine.gpus))
@@ -126,11 +127,11 @@ def inside(request: Request, state: StateFolder, machine: Machine, anchor: Claim
         raise UnavailableError(f"{lost[0]} of session {anchor.session} is no longer on this machine")
     gpus = tuple(by_uuid[uuid] for uuid in anchor.gpus)
     reach = Reach(gpus, f"the enclosing session {anchor.session}", is_default=True)
-    situation = _situation(request, state, machine, reach, ())
+    situation = situation_on(request, state, machine, reach, ())
     return replace(situation, enclosing=anchor, need=replace(situation.need, share=None))
 
 
-def _situation(
+def situation_on(
     request: Request,
     state: StateFolder,
     machine: Machine,
@@ -138,7 +139,9 @@ def _situation(
     warnings: tuple[str, ...],
     ranks: int = 0,
 ) -> Situation:
-    need = resolve(machine, request.demand, request.launch, reach, ranks)
+    off_gpu = heap_is_in_host_memory({**os.environ, **request.launch.env})
+    sized = replace(request.launch, heap=None) if off_gpu else request.launch
+    need = resolve(machine, request.demand, sized, reach, ranks)
     context = discover_context(request.launch, need.count)
     check_options(request.launch, context)
     if machine.simulated and real_gpus_exist():

@@ -19,7 +19,7 @@ from ..topology.units import counted, format_duration, format_size
 from .bandwidth import Rate, compare
 
 _Results = Mapping[int, Mapping[str, Any]]  # by PE
-_SEE_DOCTOR = "run `provision doctor` with the same options, or this again with -e NVSHMEM_DEBUG=INFO"
+_SEE_DOCTOR = "run `provision doctor`, or this again with -e NVSHMEM_DEBUG=INFO"
 _INSTALL_CUPY = (
     "install it where the job runs (pip install cupy-cuda12x, or -cuda13x), or name a --python that has it"
 )
@@ -113,7 +113,7 @@ def _with_cause(run: Run, found: str, fix: str) -> Verdict:
     seen = sightings("\n".join([*without_reports(run.output), found]).encode(errors="replace"))
     for each in seen:
         expected = run.machine.simulated and each.signature.name == "cuda"
-        if not expected and each.signature.name != "initialization":
+        if not (expected or each.survived) and each.signature.name != "initialization":
             return fail(f"{found}\n{each.signature.cause}: {each.text}", each.signature.fix)
     return fail(found, fix)
 

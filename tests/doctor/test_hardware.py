@@ -2,12 +2,15 @@
 
 import shutil
 import struct
+import sys
 from dataclasses import replace
 
 import pytest
 
+from tests.support.command import Provision
 from tests.support.fake_host import FakeHost
-from tests.support.fake_nvml import MIB, NOT_SUPPORTED, VERSION_MISMATCH, library_bytes
+from tests.support.fake_nvml import HANG, MIB, NO_PERMISSION, NOT_SUPPORTED, VERSION_MISMATCH, library_bytes
+from tests.support.needs import need_program, need_root
 
 TWO_HOSTS = {"PMI_RANK": 0, "PMI_SIZE": 2, "MPI_LOCALRANKID": 0, "MPI_LOCALNRANKS": 1}
 IBGDA = {"NVSHMEM_IB_ENABLE_IBGDA": 1}
@@ -114,6 +117,28 @@ def test_cuda_does_not_start(doctor, new_host, error, words):
     doctor(env=host.env()).expect("cuda", "fail", words)
 
 
+def test_a_driver_that_hangs_is_given_up(new_host, tmp_path):
+    script = (
+        "import runpy; from provisioner.launch.agent import trials; trials.PATIENCE = 5; "
+        "runpy.run_module('provisioner', run_name='__main__')"
+    )
+    impatient = Provision(tmp_path, {}, [sys.executable, "-c", script])
+    host = new_host("dgx-1v")
+    host.cuda_error = HANG
+    assert "cuInit hung for 5 s" in impatient("doctor", env=host.env(), code=1).stdout
+    host.cuda_error, host.init_error = 0, HANG
+    assert "NVML did not answer within 5 s" in impatient("doctor", env=host.env(), code=125).stdout
+
+
+def test_what_nvml_does_not_tell_is_skipped(doctor, new_host):
+    host = new_host("dgx-h100")
+    for query in ("GetRemappedRows", "GetMemoryInfo", "GetMemoryInfo_v2", "GetCurrPcieLinkWidth"):
+        host.gpus[2].answers[query] = (NO_PERMISSION,)
+    checks = doctor(env=host.env())
+    for name in ("gpu-health", "gpu-memory", "pcie-width"):
+        checks.expect(name, "skip", "of GPU 2")
+
+
 def test_nvml_without_cuda(doctor, new_host):
     host = new_host("dgx-a100")
     (host.folder / "lib/libcuda.so.1").write_text("")
@@ -130,6 +155,26 @@ def test_fabric_manager_before_hopper_and_since(doctor, new_host):
     new.gpus[3].fabric_state = 2
     doctor(env=old.env()).expect("fabric-manager", "fail", "802")
     doctor(env=new.env()).expect("fabric-manager", "fail", "GPU 3 not registered")
+
+
+def test_a_degraded_fabric(doctor, new_host):
+    host = new_host("dgx-h100")
+    host.gpus[1].fabric_health, host.gpus[4].fabric_health = 0b101001, 0b011010
+    doctor(env=host.env()).expect("fabric-manager", "warn", "degraded for GPUs 1,4")
+
+
+def test_mig_fails_only_where_it_leaves_no_gpu(doctor, new_host):
+    host = new_host("dgx-a100")
+    host.gpus[0].mig = True
+    doctor(env=host.env()).expect("gpu-health", "warn", "MIG")
+    doctor("--gpu-ids", 0, env=host.env()).expect("gpu-health", "fail", "MIG")
+
+
+def test_an_exclusive_gpu_cannot_take_two_pes(doctor, new_host):
+    host = new_host("dgx-a100")
+    host.gpus[0].compute_mode = 3
+    doctor("--gpu-ids", 0, "-n", 2, env=host.env()).expect("mps", "fail", "admits one process")
+    doctor("--gpu-ids", 1, "-n", 2, env=host.env()).expect("mps", "warn")
 
 
 def test_gpu_health(doctor, new_host):
@@ -157,6 +202,15 @@ def test_memory_that_no_session_accounts_for(provision, doctor, new_host):
     checks = doctor("--heap", "60G", "-n", 16, env=host.env())
     checks.expect("gpu-memory", "fail", "GPU 5 has 2 GiB in use outside any session (pid 42)")
     checks.expect("gpu-memory", "fail", "120 GiB of symmetric heap")
+
+
+def test_a_heap_of_fixed_size_must_fit_where_it_lies(doctor, new_host):
+    env = {**new_host("dgx-1v").env(), "NVSHMEM_SYMMETRIC_SIZE": "100G"}
+    doctor(env=env).expect("gpu-memory", "ok")
+    doctor(env={**env, "NVSHMEM_DISABLE_CUDA_VMM": 1}).expect("gpu-memory", "fail", "100 GiB")
+    checks = doctor("--heap", "100G", "-n", 2, env={**env, "NVSHMEM_HEAP_KIND": "SYSMEM"})
+    checks.expect("gpu-memory", "ok")
+    checks.expect("launch", "ok")
 
 
 def test_degraded_links(doctor, new_host):
@@ -220,6 +274,26 @@ def test_p2p_and_atomics(doctor, new_host):
     doctor(env=host.env()).expect("p2p", "skip", "does not tell")
 
 
+def test_a_cube_mesh_is_healthy_until_a_job_needs_all_of_it(doctor, new_host):
+    env = new_host("dgx-1v", nics=False).env()
+    assert doctor(env=env).problems <= OF_THE_PROCESS
+    doctor("-n", 4, env=env).expect("launch", "ok", "4 PEs on GPUs 0-3")
+    doctor("-n", 8, env=env).expect("launch", "fail", "P2P between every pair")
+
+
+def test_a_job_that_keeps_to_nvlink_is_not_warned_about_rdma(doctor, new_host):
+    host = new_host("dgx-h100")
+    remove(host, "sys/module/nvidia_peermem/version")
+    doctor("-n", 4, env=host.env()).expect("peermem", "skip", "transport is off")
+    doctor("-n", 4, "-e", "NVSHMEM_DISABLE_P2P=1", env=host.env()).expect("peermem", "warn")
+
+
+def test_settings_that_leave_the_pes_no_path(doctor, new_host):
+    env = new_host("dgx-h100", nics=False).env()
+    doctor(env={**env, "NVSHMEM_DISABLE_P2P": 1}).expect("p2p", "fail", "no RDMA")
+    doctor(env={**env, **TWO_HOSTS, "NVSHMEM_REMOTE_TRANSPORT": "none"}).expect("transport", "fail")
+
+
 def test_acs_and_iommu(doctor, new_host):
     host = new_host("pcie-8")
     set_acs(host, 0x1)
@@ -270,6 +344,21 @@ def test_rdma_software_warns_on_one_host_and_fails_on_several(doctor, new_host):
         checks.expect("gdrcopy", "warn" if env is TWO_HOSTS else "skip")
     host.dma_buf = True
     doctor(env=host.env()).expect("peermem", "ok", "DMA-BUF")
+    doctor("-e", "NVSHMEM_IB_DISABLE_DMABUF=1", env=host.env()).expect("peermem", "warn", "unset it")
+
+
+def test_devices_that_are_closed_and_a_library_that_is_broken(doctor, new_host):
+    need_root()
+    host = new_host("gb200")
+    for device in ("infiniband/uverbs0", "nvidia-caps-imex-channels/channel0"):
+        host.root.write(f"dev/{device}", "")
+        (host.root.path / "dev" / device).chmod(0)
+    (host.folder / "lib/libibverbs.so.1").write_text("")
+    ordinary = [need_program("setpriv"), "--bounding-set=-dac_override"]
+    checks = doctor(env=host.env(), prefix=ordinary)
+    checks.expect("imex", "fail", "you may not open")
+    checks.expect("rdma-devices", "warn", "you may not open /dev/infiniband/uverbs0")
+    checks.expect("rdma-devices", "warn", "libibverbs.so.1")
 
 
 def test_gdrcopy_needs_its_device_and_its_library(doctor, new_host):
@@ -281,7 +370,7 @@ def test_gdrcopy_needs_its_device_and_its_library(doctor, new_host):
     doctor(env={**host.env(), **TWO_HOSTS}).expect("gdrcopy", "ok")
 
 
-def test_ibgda_matters_once_it_is_asked_for(doctor, new_host):
+def test_ibgda_matters_once_it_is_asked_for(doctor, new_host, nvshmem):
     host = new_host("dgx-1v")
     host.root.write("proc/driver/nvidia/params", 'RegistryDwords: ""')
     doctor(env=host.env()).expect("ibgda", "skip", "DeepEP")
@@ -291,6 +380,7 @@ def test_ibgda_matters_once_it_is_asked_for(doctor, new_host):
     checks = doctor(env={**host.env(), **IBGDA})
     checks.expect("ibgda", "warn", "lacks PeerMappingOverride=1")
     checks.expect("ibgda", "warn", "NVSHMEM_HCA_PREFIX=ibp")
+    assert "PREFIX" not in doctor(env={**host.env(), **IBGDA, "PYTHONPATH": nvshmem})["ibgda"]["fix"]
 
 
 def test_efa_has_no_ibgda_and_needs_libfabric(doctor, new_host):

@@ -1,6 +1,7 @@
 """`doctor --image` and `verify --image` on a real private Docker engine."""
 
 import os
+import socket
 
 import pytest
 
@@ -36,6 +37,7 @@ def test_faults_that_only_the_container_has(doctor, nvshmem):
     checks.expect("interface", "fail", "those are: lo")
     checks.expect("ptrace", "warn", "SYS_PTRACE")
     checks.expect("memory-binding", "skip", "refused")
+    doctor(*IMAGE, "-v", "/tmp:/tmp").expect("tmp", "warn", "shares the host's /tmp")
 
 
 def test_an_entrypoint_that_sets_up_is_kept_and_a_program_is_not(provision, doctor, engine, wheel):
@@ -58,6 +60,14 @@ def test_the_engine_matters_only_with_an_image(doctor, tmp_path):
     absent = {"DOCKER_HOST": f"unix://{tmp_path}/absent"}
     doctor(env=absent).expect("container-engine", "skip")
     doctor(*IMAGE, env=absent).expect("container-engine", "fail", "found no container engine")
+
+
+def test_an_engine_that_never_answers(doctor, tmp_path_factory):
+    path = tmp_path_factory.mktemp("mute") / "s"
+    with socket.socket(socket.AF_UNIX) as mute:
+        mute.bind(str(path))
+        mute.listen()
+        doctor(env={"DOCKER_HOST": f"unix://{path}"}).expect("container-engine", "skip", "does not answer")
 
 
 def test_a_real_machines_gpus_must_arrive(doctor, engine, tmp_path_factory):

@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import re
+import subprocess
 import sys
 
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from provisioner.doctor.log import LARGEST_LOG, sightings
 from provisioner.doctor.signatures import SIGNATURES
 from tests.support.command import HELLO_PE
+from tests.support.needs import need_part, need_program
 
 LINES = {
     "driver": "Failed to initialize NVML: Driver/library version mismatch",
@@ -40,6 +43,7 @@ LINES = {
     "variables": "Invalid size in environment variable 'SYMMETRIC_SIZE' (1 G)",
     "teams": "No more teams available (max = 7), try setting NVSHMEM_MAX_TEAMS",
     "launcher": "PE 0 of 1: hello\nPE 0 of 1: hello",
+    "pmi-channel": "[cli_0]: Unable to write to PMI_fd",
     "uneven-hosts": "NVSHMEM requires the same number of PEs on all nodes (3 PEs on n1)",
     "pmix": "[n1:7] PMIX ERROR: ERROR in file gds_ds12_lock_pthread.c at line 168",
     "mps": "[sync.cpp:1] Called NVSHMEM API not supported with limited MPG (Multiple Processes Per GPU) runs",
@@ -66,6 +70,51 @@ def names(data):
 @pytest.mark.parametrize("name", [signature.name for signature in SIGNATURES])
 def test_each_message_is_recognised_as_itself_alone(name):
     assert names(f"loading\n[rank3]: {LINES[name]}\n".encode()) == [(name, 2)]
+
+
+@pytest.mark.parametrize(
+    "start, number, name",
+    [
+        ("NVSHMEM device library version (", 3, "versions"),
+        ("NVSHMEM version in CUmodule", 3, "versions"),
+        ("IBRC QP modify", 110, "rdma-ports"),
+        ("IBDEVX QP modify", 22, "rdma-ports"),
+        ("IBGDA QP modify INIT->RTR", 121, "traffic-class"),
+        ("IBGDA AH create", 22, "address-handle"),
+        ("Invalid NVSHMEM_BOOTSTRAP_UID_SESSION_ID", 0, "unique-id"),
+        ("Unable to write to PMI_fd", 0, "pmi-channel"),
+    ],
+)
+def test_the_wordings_in_the_newest_wheel(wheel_texts, start, number, name):
+    lines = [re.sub(r"%[a-z]+", str(number), text) for text in wheel_texts if text.startswith(start)]
+    assert {tuple(names(line.encode())) for line in lines} == {((name, 1),)}
+
+
+@pytest.fixture(scope="module")
+def wheel_texts():
+    libraries = (need_part("nvshmem-3.9.1") / "nvidia/nvshmem/lib").glob("*.so*")
+    listing = subprocess.check_output([need_program("strings"), "-n", "20", *libraries], text=True)
+    return set(listing.splitlines())
+
+
+@pytest.mark.parametrize(
+    "line, name",
+    [
+        ("error status: 401 (NVSHMEMX_ERROR_<unknown>) cuMemMap failed", "multicast"),
+        ("non-zero status: 800 [1,3]<stderr>:cuMemCreate failed", "imex"),
+        ("[init.cu:1] cuda failed with system has unsupported display driver / cuda driver", "driver"),
+    ],
+)
+def test_other_wordings(line, name):
+    assert names(line.encode()) == [(name, 1)]
+
+
+def test_what_the_job_survived_is_not_named_as_its_cause(provision):
+    log = "\n".join([LINES["transport"], LINES["ibgda"], LINES["gpu-memory"], LINES["initialization"]])
+    checks = provision.json("doctor", "--log", "-", input=log, code=1)["checks"]
+    assert [check["name"] for check in checks] == ["gpu-memory", "transport", "ibgda", "initialization"]
+    assert checks[1]["found"].startswith("probably harmless")
+    assert names(f"{log}\n{LINES['p2p']}".encode())[0] == ("transport", 1)
 
 
 def test_ordinary_output_is_not_taken_for_a_failure():

@@ -118,9 +118,11 @@ def test_a_gpu_that_is_too_old(preflight, tmp_path, nvshmem):
     assert preflight(env, gpu_ids="2,3") == ""
 
 
-def test_a_read_only_tmp(preflight, host):
+def test_a_read_only_tmp(preflight, host, tmp_path):
     need_root()
     script = 'mount --bind /tmp /tmp && mount -o remount,bind,ro /tmp && exec "$@"'
     read_only = [need_program("unshare"), "--mount", "sh", "-c", script, "sh"]
     assert "refused: you cannot write to /tmp" in preflight(host.env(), read_only)
     assert preflight(host.env(), read_only, nproc=1) == ""
+    (tmp_path / ".nvshmem.conf").write_text("NVSHMEM_DISABLE_CUDA_VMM=1\n")
+    assert preflight(host.env(), read_only) == ""

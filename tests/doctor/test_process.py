@@ -90,6 +90,7 @@ def test_tmp(doctor):
         "tmp", "warn", "9999998"
     )
     doctor(prefix=after(f"{private} -o ro")).expect("tmp", "fail")
+    doctor("-e", "NVSHMEM_DISABLE_CUDA_VMM=1", prefix=after(f"{private} -o ro")).expect("tmp", "skip")
 
 
 def test_ptrace_matters_to_expandable_segments(doctor, tmp_path):
@@ -128,6 +129,38 @@ def test_tasks_as_slurm_starts_them(doctor):
     checks.expect("launcher", "warn", "/absent")
 
 
+def test_a_host_that_the_others_can_neither_reach_nor_tell_apart(doctor):
+    need_root()
+    script = 'hostname localhost; ip link set lo up; exec "$@"'
+    alone = [need_program("unshare"), "--uts", "--net", "sh", "-ec", script, "sh"]
+    checks = doctor(env={**SRUN, "PMI_JOBID": 1, "SLURM_GTIDS": "0,1"}, prefix=alone)
+    checks.expect("launcher", "warn", "called localhost")
+    checks.expect("interface", "fail", "only loopback")
+
+
+def test_the_launch_is_rehearsed(doctor, tmp_path):
+    doctor().expect("launch", "skip", "no job is described")
+    doctor("--gpus", 8, "--min-link", "nvlink").expect("launch", "fail", "NVLink between every pair")
+    doctor("--gpus", 4, env={"CUDA_VISIBLE_DEVICES": "0,1"}).expect("launch", "fail", "allows only GPUs 0-1")
+    source = "int MPI_Init(); int main(void) { return MPI_Init(0, 0); }"
+    build = [need_program("mpicc.openmpi"), "-x", "c", "-", "-o", tmp_path / "app"]
+    subprocess.run(build, input=source, text=True, check=True)
+    doctor("-n", 2, "--", "./app").expect("launch", "fail", "linked to Open MPI")
+
+
+def test_the_plugin_and_libmpi_follow_the_commands_launcher(doctor, nvshmem, tmp_path):
+    mpirun = need_program("mpirun.openmpi")
+    doctor("--", mpirun, "-n", 2, "true", env={"PYTHONPATH": nvshmem}).expect(
+        "plugins", "ok", "bootstrap_mpi,"
+    )
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "lib").mkdir()
+    shutil.copy(mpirun, tmp_path / "bin/mpirun.openmpi")
+    (tmp_path / "lib/libmpi.so.40").touch()
+    checks = doctor("--", "bin/mpirun.openmpi", "true", env={"PYTHONPATH": nvshmem})
+    checks.expect("plugins", "fail", f"{tmp_path}/lib/libmpi.so.40")
+
+
 def test_pes_that_share_a_gpu(doctor, tmp_path):
     words, env = ("--gpus", 1, "-n", 2), {"CUDA_MPS_PIPE_DIRECTORY": tmp_path}
     doctor(*words, env=env).expect("mps", "warn", "no MPS daemon")
@@ -147,6 +180,16 @@ def test_the_state_folder(doctor, state_folder, public_install):
     state_folder.chmod(0o755)
     user = as_user(4322, public_install, {"PROVISION_TOPOLOGY": "dgx-1v", "PYTHONDONTWRITEBYTECODE": 1})
     assert "so you cannot lease GPUs" in user("doctor", code=1).stdout
+
+
+def test_something_else_in_the_state_folders_place(doctor, state_folder, tmp_path):
+    need_root()
+    state_folder.touch()
+    doctor().expect("state-folder", "fail", "not a folder")
+    state_folder.unlink()
+    state_folder.symlink_to(tmp_path)
+    os.lchown(state_folder, 4321, 4321)
+    doctor().expect("state-folder", "fail", "a link made by 4321")
 
 
 def test_which_nvshmem_loads(doctor, nvshmem):

@@ -55,6 +55,13 @@ def test_two_pes_on_one_gpu_in_a_folder_that_shadows_python(provision, nvshmem, 
     assert "common init failed" not in result.stdout + result.stderr
 
 
+def test_the_advised_debug_output_works_with_no_gpu(provision, nvshmem):
+    result = provision(
+        "verify", "--gpus", 4, "-n", 2, "-e", "NVSHMEM_DEBUG=INFO", env={"PYTHONPATH": nvshmem}
+    )
+    assert "joined 2 PEs" in result.stdout and "2 of the 4 GPUs untested" in result.stderr
+
+
 def test_it_leases_as_a_job_would(provision, nvshmem):
     provision.hold("--gpus", 6)
     provision("verify", "--gpus", 4, code=75)
@@ -157,6 +164,7 @@ def test_a_slow_pair_is_flagged_in_the_matrix(on_gpus):
         ("overrun 2 1", "put-get", "to PE 1 (GPU 1): 1 wrong byte, the first at offset 4194307"),
         ("lost-get 1 0", "put-get", "get from PE 0 (GPU 0) to PE 1 (GPU 1): 4194307 wrong bytes"),
         ("multicast 1 0", "heap", "Fabric Manager are out of step"),
+        ("no-start 1 0", "heap", "could not finish its start on the GPU\nthe GPU has no room"),
         ("finalize 1 0", "shutdown", "code 134"),
     ],
 )

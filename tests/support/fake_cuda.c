@@ -3,8 +3,9 @@
  */
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
-enum { OK, INVALID_VALUE, NOT_INITIALIZED = 3, NO_DEVICE = 100, DMA_BUF_SUPPORTED = 124 };
+enum { HANG = -2, CRASH, OK, INVALID_VALUE, NOT_INITIALIZED = 3, NO_DEVICE = 100, DMA_BUF_SUPPORTED = 124 };
 
 static int error = NO_DEVICE, version, devices, dma_buf, started;
 
@@ -19,7 +20,8 @@ static int answer(int *out, int value) {
 }
 
 int cuInit(unsigned flags) {
-    if (error < 0) abort();
+    if (error == CRASH) abort();
+    if (error == HANG) pause();
     started = !error;
     return error;
 }

@@ -58,6 +58,10 @@ static void barrier(void) {
 }
 
 void *nvshmem_malloc(size_t bytes) {
+    if (fault("no-start", 0)) { /* as 3.9.1 ends a start that fails; older releases exit */
+        fputs("init.cu:1: init failed for remote transport: ibrc\n[init.cu:2] cuda failed with out of memory\n", stderr);
+        return 0;
+    }
     if (!heaps) {
         size_t size = HEAP * (nvshmem_n_pes() + 1);
         int file = open(getenv("FAKE_GPU_HEAPS"), O_RDWR | O_CREAT, 0666);

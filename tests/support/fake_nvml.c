@@ -12,12 +12,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef const char *Device;
 
-enum { OK, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND = 6, INSUFFICIENT_SIZE,
+enum { HANG = -2, OK = 0, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND = 6, INSUFFICIENT_SIZE,
        DRIVER_NOT_LOADED = 9, VERSION_MISMATCH = 25, MAX_GPUS = 128 };
 
 typedef struct { char legacy[16]; u32 domain, bus, device, id, subsystem; char bus_id[32]; } Pci;
@@ -94,6 +95,7 @@ int nvmlInitWithFlags(u32 flags) {
     table[0] = '\n';
     table[1 + fread(table + 1, 1, sizeof table - 2, file)] = 0;
     fclose(file);
+    if (look_up("system.Init") == HANG) pause();
     TRY(look_up("system.Init"));
     users++;
     note("init");
@@ -258,6 +260,7 @@ int nvmlDeviceGetGpuFabricInfoV(Device device, Fabric *out) {
     out->status = number();
     out->clique = number();
     for (int at = 0; at < 16; at++) out->cluster[at] = number();
+    out->health = number();
     return OK;
 }
 

@@ -14,6 +14,7 @@ MIB = 1024**2
 RESERVE = 600 * MIB  # the driver's, which only version 1 of the memory query counts as used
 INVALID_ARGUMENT, NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED = 2, 3, 4, 9
 GPU_IS_LOST, VERSION_MISMATCH, UNKNOWN = 15, 18, 999
+HANG = -2  # in place of the result of nvmlInit or cuInit
 SWITCH = "switch"
 
 _NOT_AVAILABLE = 2**64 - 1
@@ -39,7 +40,7 @@ class FakeGpu:
     display: bool = False
     lost: bool = False
     mig: bool = False
-    compute_mode: int = 0  # 2: prohibited
+    compute_mode: int = 0  # 2: prohibited; 3: one process
     ecc_errors: int = 0  # volatile, uncorrected
     remap_pending: bool = False
     remap_failed: bool = False
@@ -47,6 +48,7 @@ class FakeGpu:
     p2p: bool = True  # False: refused with every peer
     fabric_state: int = 0  # 0 none, 1 not started, 2 in progress, 3 completed
     fabric_status: int = 0
+    fabric_health: int = 0b101010  # two bits a question; 2 means no
     cluster: uuid.UUID = uuid.UUID(int=0)  # noqa: RUF009
     clique: int = 0
     # Raw lines that win over all the above, as (return code, values...):
@@ -99,7 +101,13 @@ def _identity(index, gpu):
         "GetCurrPcieLinkWidth": [16],
         "GetPersistenceMode": [1],
         "GetMigMode": [int(gpu.mig)] * 2,
-        "GetGpuFabricInfoV": [gpu.fabric_state, gpu.fabric_status, gpu.clique, *gpu.cluster.bytes],
+        "GetGpuFabricInfoV": [
+            gpu.fabric_state,
+            gpu.fabric_status,
+            gpu.clique,
+            *gpu.cluster.bytes,
+            gpu.fabric_health,
+        ],
     }
 
 

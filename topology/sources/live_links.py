@@ -35,6 +35,7 @@ class Fabric:
     ready: bool
     cluster: uuid.UUID
     clique_id: int
+    degraded: bool  # less bandwidth than it should have, or an unhealthy route
 
     @property
     def clique(self) -> str | None:
@@ -49,7 +50,13 @@ def read_fabric(device: Device) -> Fabric | None:
     if failed or info.state == pynvml.NVML_GPU_FABRIC_STATE_NOT_SUPPORTED:
         return None
     ready = info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and info.status == pynvml.NVML_SUCCESS
-    return Fabric(ready, uuid.UUID(bytes=bytes(info.clusterUuid)), info.cliqueId)
+    # The health mask has two bits for each question, and 1 means yes.
+    shifts = (
+        pynvml.NVML_GPU_FABRIC_HEALTH_MASK_SHIFT_DEGRADED_BW,
+        pynvml.NVML_GPU_FABRIC_HEALTH_MASK_SHIFT_ROUTE_UNHEALTHY,
+    )
+    degraded = any(info.healthMask >> shift & 3 == 1 for shift in shifts)
+    return Fabric(ready, uuid.UUID(bytes=bytes(info.clusterUuid)), info.cliqueId, degraded)
 
 
 def working_links(device: Device, compute_capability: tuple[int, int] | None) -> list[int] | None:

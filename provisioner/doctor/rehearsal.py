@@ -1,0 +1,78 @@
+"""The launch that the options describe, planned for the idle machine and not started."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from ..choose import choose, idle
+from ..launch.agent.launchers import OPEN_MPI_LIBRARIES
+from ..launch.context import discover_context
+from ..launch.options import LaunchOptions
+from ..leases.claim import JOB, Claim
+from ..leases.folder import StateFolder
+from ..request import Request
+from ..sessions.discover import situation_on, surrounding_reach
+from ..sessions.start import plan_for
+from ..topology.errors import ProvisionError
+from ..topology.model import Machine
+from ..topology.selection import name_gpus
+from ..topology.units import counted
+from .findings import Verdict, fail, ok, skip
+
+_DECIDES_WHAT_MATTERS = (
+    "NVSHMEM_BOOTSTRAP",
+    "NVSHMEM_BOOTSTRAP_PMI",
+    "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME",
+    "NVSHMEM_REMOTE_TRANSPORT",
+    "NVSHMEM_DISABLE_MNNVL",
+)
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    verdict: Verdict
+    env: Mapping[str, str] = field(default_factory=dict)  # that the launch would set
+    gpus: tuple[int, ...] = ()  # that it would get, where the options give the job's size
+
+
+def rehearse(request: Request, machine: Machine, under_launcher: bool) -> Rehearsal:
+    launch = replace(request.launch, nvshmem=True)
+    sized = bool(launch.nproc or isinstance(request.demand.count, int))
+    if under_launcher:
+        return Rehearsal(skip("a launcher's ranks agree on a plan only at a real start"))
+    if not (sized or launch.command):
+        return Rehearsal(skip("no job is described; add its -n, --gpus or command"))
+    if not machine.gpus:
+        return Rehearsal(skip("the driver does not answer"))
+    machine = idle(machine)
+    try:
+        situation = situation_on(
+            replace(request, launch=launch), StateFolder(), machine, surrounding_reach(machine), ()
+        )
+        plan = plan_for(situation, Claim("doctor", JOB, ()), choose(machine, situation.need, []))
+    except ProvisionError as refusal:
+        found, _, fix = str(refusal).partition("; ")
+        return Rehearsal(fail(f"a launch would be refused: {found}", fix or "change the job's options"))
+    started = counted(len(plan.ranks), "PE") if plan.ranks else "the command"
+    return Rehearsal(
+        ok(f"on the idle machine a launch would start {started} on {name_gpus(plan.gpus)}"),
+        {name: plan.env[name] for name in _DECIDES_WHAT_MATTERS if name in plan.env},
+        plan.gpus if sized else (),
+    )
+
+
+def with_launchers_mpi(launch: LaunchOptions, env: Mapping[str, str]) -> dict[str, str]:
+    """A launch puts the libmpi of the mpirun in use on the library path, for NVSHMEM's plugin."""
+    try:
+        fitted = discover_context(replace(launch, nvshmem=True, command=launch.command or ("true",)), 1)
+    except ProvisionError:
+        return dict(env)
+    own = env.get("LD_LIBRARY_PATH", "").split(":")
+    added = [
+        folder
+        for folder in fitted.installed.env.get("LD_LIBRARY_PATH", "").split(":")
+        if folder not in own and os.path.exists(os.path.join(folder, OPEN_MPI_LIBRARIES[0]))
+    ]
+    return {**env, "LD_LIBRARY_PATH": ":".join(filter(None, [*own, *added]))} if added else dict(env)
