@@ -149,6 +149,7 @@ def no_open_mpi_singletons(advice: str) -> dict[str, str]:
     """For a libmpi that is loaded at run time, as by mpi4py, and that would make each process a world.
 
     MPI_Init always opens the `bml` framework, and ends the program if asked for a component that it lacks.
-    Its message quotes the name, so the name is the advice.
+    Its message quotes the name, so the name is the advice. Unless isolated, Open MPI 4 prints through
+    a daemon that often loses the message.
     """
-    return {"OMPI_MCA_bml": advice.replace(" ", "-")}
+    return {"OMPI_MCA_bml": advice.replace(" ", "-"), "OMPI_MCA_ess_singleton_isolated": "1"}
