@@ -147,6 +147,8 @@ def _exclusive_gpus(facts: Facts) -> list[int]:
 
 
 def mps(facts: Facts) -> Verdict:
+    if not facts.machine.gpus:
+        facts.real_driver()
     pes = facts.local_pes
     if pes <= facts.gpu_count:
         return skip("not needed: no PEs share a GPU")

@@ -92,9 +92,10 @@ def test_healthy_machines_with_nics(doctor, new_host, preset, passing):
 def test_with_no_driver_nothing_about_it_is_ok(provision, doctor, new_host):
     host = new_host("dgx-h100")
     host.init_error = 9
-    checks = doctor(env=host.env())
+    checks = doctor("-n", 2, env=host.env())
     checks.expect("driver", "fail", "--topology")
-    assert {checks[name]["status"] for name in ("cuda", "p2p", "nvlink", "peermem", "acs")} == {"skip"}
+    unseen = ("cuda", "p2p", "nvlink", "peermem", "acs", "mps", "launch")
+    assert {checks[name]["status"] for name in unseen} == {"skip"}
     provision("doctor", env=host.env(), code=125)
 
 
