@@ -19,7 +19,7 @@ from ..topology.errors import (
 from ..topology.sources.sysfs import host_root
 from .agent.adapt import Adaptation, adapt
 from .agent.job import Job, Process, StartError
-from .agent.launchers import Launcher, launcher_in
+from .agent.launchers import Launcher, launcher_in, launcher_in_script
 from .agent.spawn import find_program
 from .chosen import still_as_chosen
 from .options import LaunchOptions
@@ -77,16 +77,14 @@ def discover_context(options: LaunchOptions, gpu_count: int) -> Context:
     root = str(host_root()).rstrip("/")
     devices = [path for pattern in _DEVICE_PATTERNS for path in glob.glob(glob.escape(root) + pattern)]
     mps_folder = {**os.environ, **options.env}.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps")
-    launcher = launcher_in(options.command, options.launcher) if options.command is not None else None
-    if launcher:
-        from .ranks.commands import check_launcher
-
-        check_launcher(launcher, options, {**os.environ, **options.env})
+    launcher = _checked_launcher(options)
     rank = None
     if under_launcher(options) and options.command is not None and not (launcher or options.nproc):
         from .ranks.detect import detect_rank
 
         rank = detect_rank(os.environ)
+        if rank and rank.size > rank.local_size == 1 and (scripted := _scripts_launcher(options)):
+            launcher, rank = (scripted, None) if scripted.kind == "torchrun" else (None, rank)
     # A process that is alone is PE 0 of 1 without help, unless srun's PMI-2 is in the way.
     rank = rank if rank and (rank.size > 1 or rank.channel == "pmi2") else None
     return Context(
@@ -106,6 +104,27 @@ def discover_context(options: LaunchOptions, gpu_count: int) -> Context:
         launcher=launcher,
         channel=rank.channel if rank else None,
     )
+
+
+def _checked_launcher(options: LaunchOptions) -> Launcher | None:
+    launcher = launcher_in(options.command, options.launcher) if options.command is not None else None
+    env = {**os.environ, **options.env}
+    if launcher:
+        from .ranks.commands import check_launcher
+
+        check_launcher(launcher, options, env)
+    may_be_in_script = not launcher.words if launcher else options.nvshmem and not options.nproc
+    if may_be_in_script and not under_launcher(options) and (scripted := _scripts_launcher(options)):
+        from .ranks.commands import check_scripts_launcher
+
+        check_scripts_launcher(scripted, options, env)
+    return launcher
+
+
+def _scripts_launcher(options: LaunchOptions) -> Launcher | None:
+    if options.container or options.launcher == "none":
+        return None
+    return launcher_in_script(options.command or (), {**os.environ, **options.env}, options.workdir)
 
 
 def _inspect_installation(options: LaunchOptions, gpu_count: int, rank: LauncherRank | None) -> Adaptation:

@@ -14,7 +14,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 from .launch.ranks.detect import LauncherRank, detect_rank
-from .launch.ranks.in_process import Nvshmem, adopt, use_gpu
+from .launch.ranks.in_process import Nvshmem, adopt, refuse_second_bootstrap, use_gpu
 from .launch.ranks.meeting import meet
 from .launch.ranks.origin import SERVED_VARIABLE, job_key
 from .leases.folder import boot_id
@@ -73,15 +73,22 @@ def init(
     """
     values = {**locals(), "launcher": "none"}
     comm = _communicator(comm)
-    request = _in_every_rank(comm, lambda: parse_request(values, [sys.executable]))
     rank = _rank_in(comm)
+    if gpus is None and gpu_ids is None and _has_other_ranks(comm):
+        values["gpus"] = rank.local_size  # the rest of a session or a Slurm job is for the other groups
+    request = _in_every_rank(comm, lambda: parse_request(values, [sys.executable]))
+    bootstraps = request.launch.nvshmem and bool(bootstrap)
+    if len(set(comm.allgather(bootstraps))) > 1:
+        raise InputError("only some ranks would bootstrap NVSHMEM; give all the same nvshmem= and bootstrap=")
+    if bootstraps:
+        _in_every_rank(comm, refuse_second_bootstrap)
     key = comm.bcast(os.urandom(16).hex())
     with contextlib.closing(meet(rank, key, comm.bcast, os.environ)) as meeting:
         session = Agreement(request, rank, meeting).open()
     plan = session.plan
     try:
         device = _in_every_rank(comm, lambda: _take_place(session))
-        if request.launch.nvshmem and bootstrap:
+        if bootstraps:
             _bootstrap(comm, session)
     except BaseException:
         session.held.withdraw()
@@ -115,6 +122,12 @@ def _communicator(comm: Intracomm | None) -> Intracomm:
             "so each is rank 0 of 1; use that library's own mpirun"
         )
     return MPI.COMM_WORLD if comm is None else comm
+
+
+def _has_other_ranks(comm: Intracomm) -> bool:
+    from mpi4py import MPI
+
+    return bool(comm.size < MPI.COMM_WORLD.size)
 
 
 def _started_as() -> LauncherRank | None:

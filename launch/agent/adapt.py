@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import shlex
 from dataclasses import dataclass, field, replace
 from typing import Mapping, Sequence
@@ -14,11 +12,11 @@ from .launchers import (
     MPI,
     OPEN_MPI_LIBRARIES,
     Launcher,
+    bootstrap_for_unseen_open_mpi,
     enters_sandbox,
     launcher_in,
     launcher_in_script,
     maker_of,
-    script_of,
 )
 from .library import INSTALL_HINT, Library, find_library, library_settings, programs_in
 from .spawn import find_program
@@ -67,12 +65,7 @@ def _launcher_of(job: Job, env: Mapping[str, str]) -> Launcher | None:
     named = launcher_in(job.command, job.launcher)
     if named or not (job.nvshmem and job.command) or job.channel or job.launcher == "none":
         return named
-    script = script_of(job.command)
-    if script == job.command[0]:
-        with contextlib.suppress(StartError):
-            script = find_program(script, env, job.cwd)
-    path = os.path.join(job.cwd or "", script)
-    return launcher_in_script(path) if os.path.isfile(path) else None
+    return launcher_in_script(job.command, env, job.cwd)
 
 
 def _program_of(launcher: Launcher, env: Mapping[str, str], cwd: str | None) -> str | None:
@@ -97,6 +90,8 @@ def _fit(
 
         fitted, remarks = fit_to_channel(job, {**env, **settings}, channel, library, launcher, sandboxed)
         return Adaptation({**settings, **fitted}, [*warnings, *remarks], library)
+    if job.nvshmem and not job.serve_pmi:
+        settings = {**settings, **bootstrap_for_unseen_open_mpi(env)}
     return Adaptation(settings, warnings, library)
 
 

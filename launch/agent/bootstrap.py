@@ -41,6 +41,9 @@ def fit_to_channel(
     if channel == "pmi":
         guard = no_open_mpi_singletons("Open MPI cannot join the ranks of Hydra ... use its own mpirun")
         settings.update({name: value for name, value in guard.items() if name not in env})
+    if channel == "pmi2" and "OMPI_MCA_part" not in env:
+        # The same guard, in a framework that only Open MPI 5 has: 4 can be built for PMI-2.
+        settings["OMPI_MCA_part"] = "Open-MPI-5-cannot-join-srun-with-pmi2-...-use-srun---mpi=pmix"
     if channel == "pmix" and settings and not sandboxed:
         path, missing = _open_mpi_path(job, env, launcher)
         return {**settings, **path, **_moved_open_mpi(env)}, [*warnings, *missing]

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from typing import Mapping, NamedTuple, Sequence
+from typing import Iterator, Mapping, NamedTuple, Sequence
+
+from .job import StartError
+from .spawn import find_program
 
 OPEN_MPI_LIBRARIES = ("libmpi.so.40", "libmpi.so.20", "liboshmem.so.40")
 MPI = "mpi"  # an mpirun whose maker is not known yet
@@ -38,8 +42,10 @@ _SWITCHES = (
     ),
     *("l", "prepend-rank", "genvall", "v", "verbose", "standalone", "no-python", "m", "module", "run-path"),
 )
-_SHELL_COMMAND = r"(?m)(?:^|[;&|(]|\b(?:then|do|else)\s)[ \t]*(?:(?:exec|\w+=\S*)[ \t]+)*([^;&|()\n]+)"
+_BEFORE_PROGRAM = r"(?:(?:exec|if|elif|while|until|!|\w+=[^\s(]*)[ \t]+)*"
+_SHELL_COMMAND = rf"(?m)(?:^|[;&|(]|\b(?:then|do|else)\s)[ \t]*{_BEFORE_PROGRAM}([^;&|()\n]+)"
 _LONGEST_SCRIPT = 1 << 16
+_MOST_WORDS_BEFORE_SCRIPT = 4
 
 
 class Launcher(NamedTuple):
@@ -78,8 +84,19 @@ def _in_shell_text(text: str) -> Launcher | None:
     return next(filter(None, map(_named, commands)), None)
 
 
-def launcher_in_script(path: str) -> Launcher | None:
-    """The launcher that a shell script plainly calls."""
+def launcher_in_script(command: Sequence[str], env: Mapping[str, str], cwd: str | None) -> Launcher | None:
+    """The launcher that the command's shell script plainly calls."""
+    for word in _possible_scripts(command) if command else ():
+        path = os.path.join(cwd or "", word)
+        if not os.path.isfile(path) or word == command[0]:
+            with contextlib.suppress(StartError):
+                path = os.path.join(cwd or "", find_program(word, env, cwd))
+        if os.path.isfile(path):
+            return _called_by(path)
+    return None
+
+
+def _called_by(path: str) -> Launcher | None:
     try:
         with open(path, "rb") as file:
             first = os.fsdecode(file.readline(512))
@@ -92,11 +109,12 @@ def launcher_in_script(path: str) -> Launcher | None:
     return None
 
 
-def script_of(command: Sequence[str]) -> str:
-    """The word that would name the command's shell script."""
-    if os.path.basename(command[0]) in _SHELLS:
-        return next((word for word in command[1:] if not word.startswith("-")), "")
-    return command[0]
+def _possible_scripts(command: Sequence[str]) -> Sequence[str]:
+    runners = (*_SHELLS, *_WRAPPERS)
+    if os.path.basename(command[0]) not in runners:
+        return command[:1]
+    words = [word for word in command if not word.startswith("-") and os.path.basename(word) not in runners]
+    return words[:_MOST_WORDS_BEFORE_SCRIPT]
 
 
 def enters_sandbox(command: Sequence[str]) -> bool:
@@ -128,14 +146,23 @@ def option_value(
     launcher: Launcher, names: Sequence[str], env: Mapping[str, str] | None = None
 ) -> str | None:
     """The value of the launcher's own option. `env` may hold it too, as torchrun's PET_ variables do."""
+    from_env = (env or {}).get("PET_" + names[0].upper().replace("-", "_"))
+    return next(option_values(launcher, names), from_env)
+
+
+def option_values(launcher: Launcher, names: Sequence[str]) -> Iterator[str]:
+    """In an mpirun line, a colon starts the options of a further program."""
     words = list(launcher.words[1:])
-    while words and words[0].startswith("-") and words[0] != "--":
+    while words:
+        if not words[0].startswith("-") or words[0] == "--":
+            further = ":" in words and launcher.kind != "torchrun"
+            words = words[words.index(":") + 1 :] if further else []
+            continue
         flag, has_value, value = words.pop(0).partition("=")
         name = flag.lstrip("-").replace("_", "-")
         if name in names:
-            return value if has_value else "".join(words[:1])
+            yield value if has_value else "".join(words[:1])
         del words[: 0 if has_value else _value_count(name, words)]
-    return (env or {}).get("PET_" + names[0].upper().replace("-", "_"))
 
 
 def _value_count(name: str, following: Sequence[str]) -> int:
@@ -153,3 +180,20 @@ def no_open_mpi_singletons(advice: str) -> dict[str, str]:
     a daemon that often loses the message.
     """
     return {"OMPI_MCA_bml": advice.replace(" ", "-"), "OMPI_MCA_ess_singleton_isolated": "1"}
+
+
+def bootstrap_for_unseen_open_mpi(env: Mapping[str, str]) -> dict[str, str]:
+    """Has any Open MPI mpirun that the command may start, as from make, set its ranks' bootstrap.
+
+    Open MPI 4 refuses -x beside the documented list, and 5 does not read the internal one.
+    """
+    if "NVSHMEM_BOOTSTRAP" in env or "NVSHMEM_BOOTSTRAP_PMI" in env:
+        return {}
+    lists = ["OMPI_MCA_mca_base_env_list_internal"]
+    with contextlib.suppress(StartError):
+        mpirun = os.path.realpath(find_program("mpirun", env))
+        if not mpirun.endswith("orterun") and os.path.exists(
+            os.path.join(os.path.dirname(mpirun), "prterun")
+        ):
+            lists.append("OMPI_MCA_mca_base_env_list")
+    return {name: "NVSHMEM_BOOTSTRAP=MPI" for name in lists if name not in env}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import socket
 import subprocess
@@ -66,14 +67,14 @@ def _ask(channel: socket.socket, request: str, timeout: float) -> dict[str, str]
     except OSError:
         raise UnavailableError(
             "Hydra has closed this rank's PMI channel; on several hosts it serves one provision for each mpiexec, "
-            "so put all steps in one script after --"
+            "so put all steps in one script after --, of which one may start MPI or NVSHMEM"
         ) from None
     return dict(word.partition("=")[::2] for word in reply.decode(errors="replace").split())
 
 
 def _through_pmix(rank: LauncherRank, until_the_end: contextlib.ExitStack, text: str) -> str:
     """In a child, since PMIx starts threads. It stays: PMIx 3 hangs a rank that has left once and comes back."""
-    command = [*module_command(f"{__package__}.pmix"), _KEY, text, *_pmix_libraries(rank)]
+    command = [*module_command(f"{__package__}.pmix"), _unused_key(rank), text, *_pmix_libraries(rank)]
     ours, theirs = socket.socketpair()
     with theirs:
         env = {**os.environ, "PMIX_MCA_gds": "hash"}
@@ -90,6 +91,25 @@ def _through_pmix(rank: LauncherRank, until_the_end: contextlib.ExitStack, text:
             "start the job with srun or MPICH's mpiexec, or use provisioner.mpi"
         )
     return str(answer["text"])
+
+
+def _unused_key(rank: LauncherRank) -> str:
+    """Open MPI 5 answers with a key's first value for good, so each `provision` of a rank takes the next key.
+
+    They are counted in the rank's own folder, which mpirun removes.
+    """
+    folder = os.environ.get("OMPI_FILE_LOCATION")
+    if not folder or "OMPI_MCA_orte_launch" in os.environ:
+        return _KEY
+    for turn in itertools.count():
+        try:
+            os.makedirs(os.path.join(folder, f"provision-{rank.job}-{rank.rank}-{turn}"))
+        except FileExistsError:
+            continue
+        except OSError:
+            turn = 0
+        break
+    return f"{_KEY}-{turn}"
 
 
 def _pmix_libraries(rank: LauncherRank) -> list[str]:

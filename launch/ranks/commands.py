@@ -7,16 +7,17 @@ import os
 import re
 import shlex
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from ...topology.errors import InputError
 from ...topology.units import counted
-from ..agent.launchers import Launcher, option_value
+from ..agent.launchers import Launcher, option_value, option_values
 from ..options import LaunchOptions
 from .world import World
 
 _HOST_OPTIONS = ("H", "host", "hosts", "hostlist")
 _HOSTFILE_OPTIONS = ("hostfile", "machinefile", "default-hostfile", "f")
+_HOSTFILE_VARIABLES = ("HYDRA_HOST_FILE", "OMPI_MCA_orte_default_hostfile", "PRTE_MCA_prte_default_hostfile")
 _COUNT_OPTIONS = ("np", "n", "c")
 
 
@@ -41,14 +42,35 @@ def check_launcher(launcher: Launcher, options: LaunchOptions, env: Mapping[str,
         )
 
 
+def check_scripts_launcher(launcher: Launcher, options: LaunchOptions, env: Mapping[str, str]) -> None:
+    """Outside a Slurm job, a script's srun is taken for a branch that will not run."""
+    if launcher.kind != "srun" or "SLURM_JOB_ID" in env:
+        try:
+            check_launcher(launcher, options, env)
+        except InputError as error:
+            raise InputError(f"{error}\n  if the script skips that line, add --launcher none") from None
+
+
+def _lines_of(files: Iterable[str], workdir: str | None) -> Iterator[list[str]]:
+    for path in (os.path.join(workdir or "", name) for name in files):
+        # A pipe would be emptied by reading it, and the launcher reports a file that cannot be read.
+        if os.path.isfile(path):
+            with contextlib.suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
+                yield from filter(None, (line.partition("#")[0].split() for line in file))
+
+
 def _other_hosts(launcher: Launcher, workdir: str | None, env: Mapping[str, str]) -> list[str]:
-    entries = (option_value(launcher, _HOST_OPTIONS) or "").split(",")
-    hostfile = option_value(launcher, _HOSTFILE_OPTIONS) or env.get("HYDRA_HOST_FILE")
-    path = os.path.join(workdir or "", hostfile or "")
-    # A pipe would be emptied by reading it, and the launcher reports a file that cannot be read.
-    if os.path.isfile(path):
-        with contextlib.suppress(OSError), open(path, errors="replace") as file:
-            entries += [word for line in file for word in line.partition("#")[0].split()[:1]]
+    programs = _lines_of(option_values(launcher, ("app", "configfile")), workdir)
+    launcher = launcher._replace(
+        words=[*launcher.words, *(word for line in programs for word in (":", *line))]
+    )
+    entries = [entry for value in option_values(launcher, _HOST_OPTIONS) for entry in value.split(",")]
+    hostfiles = list(option_values(launcher, _HOSTFILE_OPTIONS))
+    if not (entries or hostfiles):
+        hostfiles = [env[name] for name in _HOSTFILE_VARIABLES if name in env]
+    entries += [words[0] for words in _lines_of(hostfiles, workdir)]
+    for words in _lines_of(option_values(launcher, ("rankfile", "rf")), workdir):
+        entries += re.findall(r"^rank [0-9]+ ?= ?([^+\s]\S*)", " ".join(words))
     names = dict.fromkeys(re.sub(r"^.*@|:.*$", "", entry) for entry in entries if "$" not in entry)
     return [name for name in names if name and not _is_this_host(name)]
 
@@ -70,15 +92,16 @@ def launcher_warnings(
                 "this leases GPUs on this host only; run it on each host of --nnodes, "
                 "or use: srun --ntasks-per-node=1 provision -- torchrun ..."
             ]
-        count = option_value(launcher, ("nproc-per-node",)) or ""
+        counts = [option_value(launcher, ("nproc-per-node",)) or ""]
     else:
         if env.get("SLURM_JOB_NUM_NODES", "1") != "1" and not option_value(launcher, _HOST_OPTIONS):
             return [
                 "this form prepares this host only, but mpirun may start ranks on the Slurm job's other nodes; "
-                "for those, use: mpirun ... provision -- PROGRAM"
+                "for those, put provision and its options after mpirun"
             ]
-        count = option_value(launcher, _COUNT_OPTIONS) or ""
-    if count.isdecimal() and len(count) < 10 and int(count) > gpus:
+        counts = list(option_values(launcher, _COUNT_OPTIONS))
+    count = sum(int(each) for each in counts if each.isdecimal() and len(each) < 10)
+    if count > gpus:
         return [
             f"the launcher starts {count} PEs on {counted(gpus, 'GPU')}; for one each, use --gpus {count}"
         ]

@@ -1,7 +1,8 @@
-"""Which launcher started this process, judged from its environment. No I/O."""
+"""Which launcher started this process, judged from its environment."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -46,7 +47,7 @@ def detect_rank(environ: Mapping[str, str]) -> LauncherRank | None:
 def _srun_task(environ: Mapping[str, str]) -> LauncherRank | None:
     """A batch script and an interactive shell also look like task 0 of N, but have no peers."""
     step = environ.get("SLURM_STEP_ID", "")
-    if not step.isdecimal() or int(step) >= _FIRST_SPECIAL_STEP or "SLURM_PTY_PORT" in environ:
+    if not step.isdecimal() or int(step) >= _FIRST_SPECIAL_STEP or _typed_into_task(environ):
         return None
     if "SLURM_PROCID" not in environ or "SLURM_GTIDS" not in environ:
         return None
@@ -57,6 +58,12 @@ def _srun_task(environ: Mapping[str, str]) -> LauncherRank | None:
     channel = "pmix" if "PMIX_RANK" in environ else "pmi2" if "PMI_JOBID" in environ else "none"
     job = f"{environ.get('SLURM_JOB_ID')}.{step}"
     return LauncherRank("srun", channel, rank, size, here.index(str(rank)), len(here), job)
+
+
+def _typed_into_task(environ: Mapping[str, str]) -> bool:
+    """srun --pty gives task 0 the terminal. A shell there starts each command in a process group of its own."""
+    has_terminal = "SLURM_PTY_PORT" in environ and environ.get("SLURM_PROCID") == "0"
+    return has_terminal and environ.get("SLURM_TASK_PID") != str(os.getpgrp())
 
 
 def _place(environ: Mapping[str, str], position: str, count: str) -> tuple[int, int]:

@@ -74,6 +74,15 @@ def use_gpu(uuid: str) -> int:
     )
 
 
+def refuse_second_bootstrap() -> None:
+    try:
+        loaded = ctypes.CDLL(HOST_LIBRARY, os.RTLD_NOLOAD)
+    except OSError:
+        return
+    if loaded.nvshmemx_init_status() >= _BOOTSTRAPPED:
+        raise UnavailableError("NVSHMEM is bootstrapped already; call provisioner.mpi.init() first, and once")
+
+
 class Nvshmem:
     """NVSHMEM's host library. The structures are the first versions, which every 3.x accepts."""
 
@@ -85,10 +94,6 @@ class Nvshmem:
                 self._library = ctypes.CDLL(path or HOST_LIBRARY)
             except OSError as error:
                 raise UnavailableError(f"cannot load NVSHMEM ({error}); {INSTALL_HINT}") from None
-        if self._library.nvshmemx_init_status() >= _BOOTSTRAPPED:
-            raise UnavailableError(
-                "NVSHMEM is bootstrapped already; call provisioner.mpi.init() first, and once"
-            )
 
     def new_unique_id(self) -> bytes:
         unique_id = ctypes.create_string_buffer(_header(_UNIQUE_ID_SIZE), _UNIQUE_ID_SIZE)

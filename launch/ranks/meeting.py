@@ -87,8 +87,9 @@ def _meet_at_rank_0(rank: LauncherRank, broadcast: Broadcast, env: Mapping[str, 
 
 def _meet_at_first_node(rank: LauncherRank, env: Mapping[str, str]) -> Star:
     """Slurm's PMI-2 serves a task only once, so the place follows from the step's own name."""
-    key = " ".join(env.get(name, "") for name in ("SLURM_SRUN_COMM_HOST", "SLURM_SRUN_COMM_PORT"))
-    key = f"{key} {rank.job}"
+    # Each part of a heterogeneous step has a port of its own at srun.
+    srun_port = "" if "SLURM_HET_SIZE" in env else env.get("SLURM_SRUN_COMM_PORT", "")
+    key = f"{env.get('SLURM_SRUN_COMM_HOST', '')} {srun_port} {rank.job}"
     digest = hashlib.sha256(f"ports of {key}".encode(errors="replace")).digest()
     ports = [
         _SLURM_PORTS[int.from_bytes(digest[at : at + 4], "big") % len(_SLURM_PORTS)] for at in (0, 4, 8, 12)

@@ -117,7 +117,8 @@ def check_peers_visible(rank: LauncherRank, environ: Mapping[str, str], views: S
     if len(views) > 1 and views[0] is not None and (len(set(views)) > 1 or per_task or seen < total):
         raise InputError(
             "srun shows each task only its own GPUs (--gpus-per-task or --gpu-bind), which hides the peers that "
-            f"it must reach; leave those flags out and use: srun --ntasks-per-node={rank.local_size} "
+            "it must reach; leave those flags out, of #SBATCH lines too, and use: "
+            f"srun --ntasks-per-node={rank.local_size} "
             f"--gpus-per-node={total if total > seen else seen * rank.local_size}"
         )
 

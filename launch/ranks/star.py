@@ -34,7 +34,7 @@ def patience() -> float:
 def gave_up(waiting_for: str) -> UnavailableError:
     return UnavailableError(
         f"gave up after {format_duration(patience())} of waiting for {waiting_for}. Every rank must run "
-        f"provision; if they are just slow to start, set {TIMEOUT_VARIABLE}=30m"
+        f"provision, and one may have failed before it; if they are just slow to start, set {TIMEOUT_VARIABLE}=30m"
     )
 
 

@@ -47,6 +47,7 @@ def summary_lines(plan: Plan) -> list[str]:
         )
     elif plan.job.nvshmem and plan.job.command and not (plan.ranks or plan.launcher) and len(plan.gpus) > 1:
         lines.append(f"the command runs once, as one process; add -n {len(plan.gpus)} to start a PE per GPU")
+        lines.append("if it calls mpirun or torchrun, say which with --launcher")
     return lines
 
 

@@ -14,6 +14,7 @@ import click
 
 from ..choose import Choice, idle
 from ..launch.agent.linux import descriptors
+from ..launch.chosen import still_as_chosen
 from ..launch.container import terminal
 from ..launch.context import under_launcher
 from ..launch.plan import Plan
@@ -50,7 +51,9 @@ class Style:
 
 
 def run(values: Mapping[str, Any], command: Sequence[str] | None) -> int:
-    request = parse_request(values, command)
+    # Between a session's mpirun and its PEs, leaving out --nvshmem would take their bootstrap away.
+    in_nvshmem_job = "NVSHMEM_BOOTSTRAP" in still_as_chosen(os.environ)
+    request = parse_request({**values, "nvshmem": values["nvshmem"] or in_nvshmem_job}, command)
     style = Style(values["quiet"], values["as_json"])
     if command is None and not values["dry_run"]:
         if request.launch.nproc:

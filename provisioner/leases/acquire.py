@@ -12,7 +12,7 @@ from ..topology.errors import BusyError, InputError, UnavailableError
 from ..topology.model import Machine
 from .claim import HOLD, Claim
 from .folder import Held, State, StateFolder
-from .ledger import conflicts
+from .ledger import conflicts, meets_sibling
 
 _Choice = TypeVar("_Choice")
 # Below the kernel's ephemeral range, and below torch's defaults of 29400 and 29500.
@@ -26,12 +26,15 @@ def acquire(
 ) -> tuple[Held, _Choice]:
     """`propose` gives a claim that fits the state, with whatever the caller wants back, or raises."""
     for attempt in range(_ATTEMPTS):
-        claim, choice = propose(folder.scan())
+        before = folder.scan()
+        claim, choice = propose(before)
         held = folder.publish(claim)
         try:
             # Of two racers, at least the later one sees the other here. The earlier one may already have
             # gone ahead, which is why a tie can never be broken by id.
-            if not conflicts(held.claim, folder.scan().claims, machine):
+            after = folder.scan().claims
+            crowded_since = meets_sibling(held.claim, after) and not meets_sibling(held.claim, before.claims)
+            if not (crowded_since or conflicts(held.claim, after, machine)):
                 return held, choice
         except BaseException:
             held.withdraw()

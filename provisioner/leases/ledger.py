@@ -48,6 +48,14 @@ def conflicts(claim: Claim, claims: Iterable[Claim], machine: Machine) -> bool:
     return claim.port in taken_ports(claim.owner, rivals)
 
 
+def meets_sibling(step: Claim, claims: Iterable[Claim]) -> bool:
+    """Whether another command of its session has one of its GPUs. That is allowed, but only as a last resort."""
+    siblings = (other for other in claims if other.owner == step.owner and other.file != step.file)
+    return step.kind == STEP and any(
+        other.kind == STEP and set(other.gpus) & set(step.gpus) for other in siblings
+    )
+
+
 def taken_ports(owner: tuple[int, str], claims: Iterable[Claim]) -> set[int]:
     """A session's own port is free for one command at a time."""
     return {

@@ -87,6 +87,8 @@ class Keeper:
         message = wire.receive(self._front)
         if message is None:
             self._supervisor.forget(self._front)
+            if self._orders["ends_with_caller"]:
+                self._supervisor.stop()
         elif "signal" in message:
             self._supervisor.relay(message["signal"], message["delivered"])
         else:

@@ -6,6 +6,7 @@ import fcntl
 import os
 import signal
 import socket
+from dataclasses import replace
 from typing import Any
 
 from ..launch.agent import wire
@@ -37,7 +38,7 @@ class RankJob(RunningJob):
         self._links = [*meeting.ranks.links, *meeting.hosts.links]  # those still open
         self._first_failure: int | None = None
         self._told_to_end = False
-        super().__init__(orders, held, streams)
+        super().__init__(replace(orders, ends_with_caller=bool(self._links)), held, streams)
 
     def wait_relaying_signals(self) -> Outcome:
         """A leading rank stays until the ranks below it have ended, to pass on the news."""
@@ -62,6 +63,8 @@ class RankJob(RunningJob):
             if (arrival := next_signal(1, _WAKERS)) and arrival.number in _ENDING_SIGNALS:
                 break
             self._hear_news()
+        for link in self._links:
+            wire.send(link, {"done": True})
         return Outcome(self._first_failure or outcome.code, outcome.reason)
 
     def _wake_on_news(self) -> None:
@@ -74,14 +77,19 @@ class RankJob(RunningJob):
             fcntl.fcntl(link, fcntl.F_SETFL, fcntl.fcntl(link, fcntl.F_GETFL) | os.O_ASYNC)
 
     def _hear_news(self) -> bool:
-        """True on hearing of the first failure. A link that just closes is no failure."""
+        """True on hearing of the first failure. A link that closes with no last word is a killed rank's."""
         known = self._first_failure
         while ready := readable(self._links, 0):
             for link in ready:
                 message = wire.receive(link)
-                if message is None:
+                if message is None or "done" in message:
                     self._links.remove(link)
-                elif self._first_failure is None:
+                if self._first_failure is not None or (message is None and self._told_to_end):
+                    continue
+                if message is None:
+                    say_promptly("the provision of another rank was killed; stopping the others")
+                    self._spread(128 + signal.SIGKILL)
+                elif "failed" in message:
                     self._spread(message["failed"])
         return known != self._first_failure
 

@@ -110,9 +110,8 @@ class Agreement:
         request = self._request
         hello: dict[str, Any] = {
             "rank": self._rank.rank,
-            "wish": repr(
-                (request.demand, request.topology, request.launch.nvshmem, request.launch.container)
-            ),
+            "wish": repr((request.demand, request.topology, request.launch.container)),
+            "terms": _terms(request),
             "view": os.environ.get("CUDA_VISIBLE_DEVICES"),
             "cpus": sorted(granted_cpus(self._rank)),
         }
@@ -127,8 +126,11 @@ class Agreement:
 
     def _survey(self, hellos: Sequence[Mapping[str, Any] | None]) -> Situation:
         situation, host = self._on_every_host(lambda: self._discover(hellos))
-        found = self._share({"host": asdict(host), "address": self._meeting.address})
+        terms = _terms(self._request)
+        found = self._share({"host": asdict(host), "address": self._meeting.address, "terms": terms})
         found.sort(key=lambda each: each["host"]["ranks"])
+        leaders = [{"rank": each["host"]["ranks"][0], "terms": each["terms"]} for each in found]
+        self._on_every_host(lambda: _check_terms(leaders), name=False)
         hosts = tuple(Host(**each["host"]) for each in found)
         are_pes = self._request.launch.nvshmem and not situation.context.launcher
         warnings = self._on_every_host(lambda: check_hosts(hosts, self._rank.launcher, are_pes), name=False)
@@ -261,6 +263,19 @@ def _error_of(refusal: Mapping[str, Any]) -> ProvisionError:
     return error_for(refusal["code"], refusal["error"])
 
 
+def _terms(request: Request) -> str:
+    """What must be the same on every host."""
+    return repr((request.launch.nvshmem, request.launch.heap))
+
+
+def _check_terms(ranks: Sequence[Mapping[str, Any]]) -> None:
+    if odd := next((each for each in ranks if each["terms"] != ranks[0]["terms"]), None):
+        raise InputError(
+            f"ranks {ranks[0]['rank']} and {odd['rank']} are one job but ask for different things; "
+            "give them the same --nvshmem and --heap"
+        )
+
+
 def _checked(hellos: Sequence[Mapping[str, Any] | None], rank: LauncherRank) -> list[Mapping[str, Any]]:
     ranks = [hello or _gone("another rank") for hello in hellos]
     if refusal := next((each for each in ranks if "error" in each), None):
@@ -268,8 +283,9 @@ def _checked(hellos: Sequence[Mapping[str, Any] | None], rank: LauncherRank) -> 
     if odd := next((each for each in ranks if each["wish"] != ranks[0]["wish"]), None):
         raise InputError(
             f"ranks {ranks[0]['rank']} and {odd['rank']} share one lease but ask for different things; "
-            "give them the same GPU, --nvshmem and container options"
+            "give them the same GPU and container options"
         )
+    _check_terms(ranks)
     views = [each["view"] for each in ranks]
     if rank.launcher == "srun":
         slurm.check_peers_visible(rank, os.environ, views)
@@ -292,6 +308,11 @@ def _check_form(request: Request, rank: LauncherRank, context: Context) -> None:
         raise InputError(
             f"the launcher has started {rank.size} ranks already, and -n would make each a separate job; "
             "leave out -n, and have the launcher start one rank per PE"
+        )
+    if inner and inner.kind != "torchrun" and not inner.words:
+        raise InputError(
+            f"--launcher {inner.kind} is for a command that calls mpirun itself, and the launcher around "
+            "provision is found without it; leave it out"
         )
     if inner and inner.kind != "torchrun":
         raise InputError(

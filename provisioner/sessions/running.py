@@ -36,6 +36,7 @@ class Orders:
     client: ContainerTask | None = None  # the job is the host's side of a container
     container: Path | None = None  # the folder of a container to remove afterwards
     container_stays: bool = False  # unless the job fails
+    ends_with_caller: bool = False  # as one of several ranks, it is no use without the others
 
 
 @dataclass(frozen=True)

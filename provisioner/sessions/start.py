@@ -20,6 +20,7 @@ from ..leases.acquire import prolong
 from ..leases.claim import CONTAINER, HOLD, JOB, PROCESS, UNTIL_REBOOT, Claim
 from ..leases.folder import Held
 from ..topology.errors import ProvisionError
+from ..topology.selection import Selection, select_gpus
 from ..topology.sources.saved import to_document
 from .containers import ContainerNote, container_folder, new_container_folder, sweep
 from .discover import Situation
@@ -51,17 +52,27 @@ class OpenSession:
 
 def plan_for(situation: Situation, claim: Claim, choice: Choice) -> Plan:
     launch = situation.request.launch
-    plan = make_plan(
-        claim.session, claim.port or 0, situation.machine, choice.selection, launch, situation.context
-    )
+    slurms_choice = situation.from_slurm and not situation.request.demand.gpu_ids
+    selection = _best_first(situation, choice.selection) if slurms_choice else choice.selection
+    plan = make_plan(claim.session, claim.port or 0, situation.machine, selection, launch, situation.context)
     warnings = [*situation.warnings, *plan.warnings, *preflight(situation, plan)]
-    if situation.from_slurm and not situation.request.demand.gpu_ids:
+    if slurms_choice:
         from ..launch.ranks.slurm import link_warnings
 
         warnings += link_warnings(
             idle(situation.machine), choice.selection, situation.need.pattern, situation.others_hidden
         )
     return replace(plan, warnings=tuple(warnings))
+
+
+def _best_first(situation: Situation, granted: Selection) -> Selection:
+    """Where Slurm has granted more GPUs than there are PEs, the PEs get the best-linked of them."""
+    world = situation.context.world if situation.context.is_pe else None
+    pes = len(world.here.ranks) if world else situation.request.launch.pe_count(len(granted.gpus))
+    if not 1 < pes < len(granted.gpus):
+        return granted
+    best = select_gpus(idle(situation.machine), pes, free=granted.gpus, pattern=situation.need.pattern).gpus
+    return replace(granted, gpus=(*best, *(index for index in granted.gpus if index not in best)))
 
 
 def preview(situation: Situation) -> tuple[Plan, Choice]:

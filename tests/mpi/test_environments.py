@@ -22,7 +22,12 @@ def test_a_task_counts_its_hosts_ranks():
 
 
 @pytest.mark.parametrize(
-    "change", [{"SLURM_STEP_ID": "4294967290"}, {"SLURM_PTY_PORT": "4000"}, {"SLURM_STEP_ID": ""}]
+    "change",
+    [
+        {"SLURM_STEP_ID": "4294967290"},
+        {"SLURM_PTY_PORT": "4000", "SLURM_PROCID": "0", "SLURM_GTIDS": "0"},
+        {"SLURM_STEP_ID": ""},
+    ],
 )
 def test_interactive_shells_and_batch_scripts_are_no_ranks(change):
     assert detect_rank(TASK | change) is None

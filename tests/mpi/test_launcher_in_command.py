@@ -20,6 +20,8 @@ from tests.support.needs import need_program
         ("uv run python -u -m torch.distributed.run train.py", "torchrun"),
         ("bash -lc 'cd work && A=1 exec orterun app'", "openmpi"),
         ("apptainer exec --nv image.sif torchrun train.py", "torchrun"),
+        ("sh -c 'if ! mpirun app; then exit 1; fi'", "mpi"),
+        ("sh -c 'out=$(mpirun app)'", "mpi"),
         ("python train.py --launcher torchrun", None),
         ("env python train.py mpirun", None),
         ("which mpirun", None),
@@ -44,6 +46,25 @@ def test_open_mpi_behind_something_else(lab, options, command):
     assert column(pes, "RANK") == column(pes, "NVSHMEM_REMOTE_TRANSPORT") == [None] * 2
 
 
+@pytest.mark.parametrize("mpi", ["Open MPI 4", "Open MPI 5", "MPICH 4"])
+def test_an_mpirun_that_cannot_be_seen_still_forms_one_world(lab, mpi):
+    lab.use(mpi)
+    passing = "-x HOME" if mpi.startswith("Open") else ""
+    (lab.folder / "drive.py").write_text(f"import os; exit(bool(os.system('mpirun {passing} -np 2 ./app')))")
+    assert "--launcher" in lab("provision --gpus 2 --nvshmem -- python drive.py").stderr
+    lab.assert_one_world(["n1"] * 2)
+
+
+def test_mpirun_in_the_shell_of_a_held_session(lab):
+    lab('eval "$(provision env $(provision -q --gpus 2 --nvshmem))"; mpirun -np 2 ./app')
+    lab.assert_one_world(["n1"] * 2)
+
+
+def test_a_second_provision_need_not_repeat_nvshmem(lab):
+    lab("provision --gpus 2 --nvshmem -- mpirun -np 2 provision -- ./app")
+    assert column(lab.assert_one_world(["n1"] * 2), "RANK") == ["0", "1"]
+
+
 @pytest.mark.parametrize("mpi", ["Open MPI 4", "Open MPI 5"])
 def test_open_mpi_leaves_its_ranks_on_the_leases_cores(lab, mpi):
     lab.use(mpi)
@@ -57,6 +78,10 @@ def launchers(provision, tmp_path):
     """For dry runs, which only look at the programs."""
     (tmp_path / "torchrun").touch(0o755)
     (tmp_path / "hosts").write_text("# the lab\nlocalhost slots=2\nfar slots=2\n")
+    (tmp_path / "programs").write_text("-np 1 app\n-np 1 --host far app\n")
+    (tmp_path / "ranks").write_text("rank 0=localhost slot=0\nrank 1=far slot=0\n")
+    (tmp_path / "far.sh").write_text("#!/bin/sh\nmpirun.openmpi --host far app\n")
+    (tmp_path / "step.sh").write_text("#!/bin/sh\nsrun app\n")
     for name in ("mpirun.openmpi", "mpiexec.mpich", "srun"):
         need_program(name)
     provision.env["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
@@ -72,6 +97,14 @@ def launchers(provision, tmp_path):
         ("-- mpirun.openmpi --hostfile hosts app", "mpirun.openmpi ... provision --nvshmem -- PROGRAM"),
         ("-- mpiexec.mpich -genv A 1 -hosts=far app", "names far"),
         ("-- mpiexec.mpich -f hosts app", "names far"),
+        ("-- mpirun.openmpi -H localhost -H far app", "names far"),
+        ("-- mpirun.openmpi -H localhost app --flag : -H far app", "names far"),
+        ("-- mpirun.openmpi --app programs", "names far"),
+        ("-- mpirun.openmpi --rankfile ranks app", "names far"),
+        ("-e OMPI_MCA_orte_default_hostfile=hosts -- mpirun.openmpi app", "names far"),
+        ("-- timeout 60 sh far.sh", "if the script skips that line, add --launcher none"),
+        ("--launcher openmpi -- sh far.sh", "names far"),
+        ("-e SLURM_JOB_ID=1 -- sh step.sh", "srun ... provision"),
         ("-- srun app", "srun ... provision --nvshmem -- PROGRAM"),
         ("-n 2 -- mpirun.openmpi app", "leave out -n"),
         ("-n 2 -- torchrun app", "leave out -n"),
@@ -82,10 +115,15 @@ def test_refusals(provision, launchers, line, words):
 
 
 def test_this_host_and_the_programs_own_options_are_no_other_hosts(provision, launchers):
-    command = f"mpirun.openmpi -H localhost:2,{os.uname().nodename} -np 4 app --host far"
+    command = f"mpirun.openmpi -H localhost:2,{os.uname().nodename} -np 3 app --host far : -np 1 app"
     plan = provision.plan("--gpus", 2, "--", *command.split())
     assert plan["launcher"] == "openmpi"
     assert plan["warnings"] == ["the launcher starts 4 PEs on 2 GPUs; for one each, use --gpus 4"]
+
+
+def test_a_scripts_line_that_does_not_run_is_not_refused(provision, launchers):
+    assert provision.plan("--nvshmem", "--", "sh", "step.sh")["gpus"] == [0]
+    assert provision.plan("--nvshmem", "--launcher", "none", "--", "sh", "far.sh")["launcher"] is None
 
 
 def test_an_mpirun_of_unknown_make_asks_for_the_option(provision, tmp_path, nvshmem):

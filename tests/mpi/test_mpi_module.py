@@ -61,13 +61,14 @@ def test_one_call_leases_binds_and_bootstraps(lab, mpi, launcher, release):
     lab.assert_nothing_leased()
 
 
-def test_each_communicator_is_a_world_with_a_lease_of_its_own(lab):
+@pytest.mark.parametrize("around", ["", "provision --gpus 4 --"])
+def test_each_communicator_is_a_world_with_gpus_of_its_own(lab, around):
     program = """
         world = MPI.COMM_WORLD
         report_nvshmem(provisioner.mpi.init(world.Split(world.rank % 2, -world.rank)))
         world.barrier()
     """
-    run(lab, "Open MPI 4", "mpirun -np 4", program)
+    run(lab, "Open MPI 4", f"{around} mpirun -np 4", program)
     pes = lab.pes()
     assert [(each["pe"], each["pes"], each["host"]) for each in pes] == [(pe, 2, "n1") for pe in (0, 0, 1, 1)]
     assert len(set(column(pes, "PROVISION_GPU"))) == 4
@@ -116,3 +117,18 @@ def test_the_leased_gpu_becomes_current_even_if_mpi_has_started_cuda(lab, tmp_pa
     assert [each["current"] for each in pes] == [6, 5]
     assert [each["device"] for each in pes] == ([6, 5] if cuda_started else [0, 1])
     assert column(pes, "CUDA_VISIBLE_DEVICES") == [None if cuda_started else "6,5"] * 2
+
+
+def test_a_refused_call_changes_nothing(lab):
+    program = """
+        import pytest
+        world = MPI.COMM_WORLD
+        with pytest.raises(provisioner.InputError, match="only some ranks"):
+            provisioner.mpi.init(bootstrap=world.rank == 0)
+        place = provisioner.mpi.init()
+        with pytest.raises(provisioner.UnavailableError, match="bootstrapped already"):
+            provisioner.mpi.init(MPI.COMM_SELF)
+        report_nvshmem(place)
+    """
+    run(lab, "Open MPI 4", "mpirun -np 2", program)
+    assert column(lab.assert_one_world(["n1"] * 2), "PROVISION_GPU") == ["0", "3"]

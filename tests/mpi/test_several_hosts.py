@@ -100,3 +100,32 @@ def test_a_variable_that_open_mpi_left_behind_is_reported(lab):
     line = f"{on_hosts('Open MPI', 'n1:1,n2:1', 2)} provision --nvshmem -- ./app env"
     errors = lab(line, env={"NVSHMEM_SYMMETRIC_SIZE": "2G"}).stderr
     assert errors.count("only some hosts have NVSHMEM_SYMMETRIC_SIZE") == 1
+
+
+@pytest.mark.parametrize("mpi", ["Open MPI 4", "Open MPI 5"])
+def test_a_ranks_script_may_run_provision_twice(lab, mpi):
+    lab.use(mpi)
+    lab.script("twice", "provision -- true && provision -- ./app env")
+    lab(f"{on_hosts(mpi)} ./twice", env={"PROVISION_MEET_TIMEOUT": "60s"})
+    assert column(lab.pes(), "RANK") == ["0", "1", "2", "3"]
+
+
+@pytest.mark.parametrize("other", ["", "--heap 2G"])
+def test_hosts_that_differ_in_nvshmems_options_are_refused(lab, other):
+    line = (
+        f"{on_hosts('Open MPI 4', ranks=2)} provision --nvshmem -- ./app : -np 2 provision {other} -- ./app"
+    )
+    assert "the same --nvshmem and --heap" in lab(line, code=2).stderr
+    assert not lab.pes()
+
+
+@EACH_MPI
+def test_a_rank_whose_provision_is_killed_ends_the_job(lab, mpi):
+    lab.use(mpi)
+    # The shell outlives its child, so that the launcher itself sees no rank die.
+    lab.script("rank", 'provision -- ./app env stay & echo $! > "pid.$PMI_RANK$OMPI_COMM_WORLD_RANK"; wait')
+    job = lab.start(f"{on_hosts(mpi)} ./rank")
+    lab.pes(4)
+    lab("kill -KILL $(cat pid.3)", "n2")
+    assert "another rank was killed" in job.communicate(timeout=60)[1]
+    lab.assert_nothing_leased()
