@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import socket
 import subprocess
@@ -16,7 +15,7 @@ from ..agent import wire
 from ..agent.linux import readable
 from ..python import module_command
 from .detect import LauncherRank
-from .origin import launcher_process, pmi_socket
+from .origin import job_key, launcher_process, pmi_socket
 from .star import ANSWER_TIME, gave_up, patience
 
 # Every rank calls it, rank 0 with the text and the others with none.
@@ -74,7 +73,8 @@ def _ask(channel: socket.socket, request: str, timeout: float) -> dict[str, str]
 
 def _through_pmix(rank: LauncherRank, until_the_end: contextlib.ExitStack, text: str) -> str:
     """In a child, since PMIx starts threads. It stays: PMIx 3 hangs a rank that has left once and comes back."""
-    command = [*module_command(f"{__package__}.pmix"), _unused_key(rank), text, *_pmix_libraries(rank)]
+    _refuse_second_use(rank)
+    command = [*module_command(f"{__package__}.pmix"), _KEY, text, *_pmix_libraries(rank)]
     ours, theirs = socket.socketpair()
     with theirs:
         env = {**os.environ, "PMIX_MCA_gds": "hash"}
@@ -93,23 +93,18 @@ def _through_pmix(rank: LauncherRank, until_the_end: contextlib.ExitStack, text:
     return str(answer["text"])
 
 
-def _unused_key(rank: LauncherRank) -> str:
-    """Open MPI 5 answers with a key's first value for good, so each `provision` of a rank takes the next key.
-
-    They are counted in the rank's own folder, which mpirun removes.
-    """
-    folder = os.environ.get("OMPI_FILE_LOCATION")
-    if not folder or "OMPI_MCA_orte_launch" in os.environ:
-        return _KEY
-    for turn in itertools.count():
+def _refuse_second_use(rank: LauncherRank) -> None:
+    """A rank's second fence can hang, or bring the first one's text. mpirun removes the mark with its folder."""
+    if folder := os.environ.get("PMIX_SERVER_TMPDIR"):
         try:
-            os.makedirs(os.path.join(folder, f"provision-{rank.job}-{rank.rank}-{turn}"))
+            Path(folder, f"provision-{job_key(rank, os.environ)}-{rank.rank}").touch(exist_ok=False)
         except FileExistsError:
-            continue
+            raise UnavailableError(
+                "this rank has run provision already; on several hosts Open MPI serves one provision for each "
+                "mpirun, so put all steps in one script after --"
+            ) from None
         except OSError:
-            turn = 0
-        break
-    return f"{_KEY}-{turn}"
+            pass
 
 
 def _pmix_libraries(rank: LauncherRank) -> list[str]:
