@@ -68,7 +68,7 @@ GresTypes=gpu
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SlurmdParameters=config_overrides
-SchedulerParameters=sched_interval=1,batch_sched_delay=0
+SchedulerParameters=bf_interval=1,sched_interval=1,batch_sched_delay=0
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core
 NodeName=n[1-2] Sockets=2 CoresPerSocket=20 ThreadsPerCore=1 RealMemory=1000 Gres=gpu:8
