@@ -83,8 +83,10 @@ def discover_context(options: LaunchOptions, gpu_count: int) -> Context:
         from .ranks.detect import detect_rank
 
         rank = detect_rank(os.environ)
-        if rank and rank.size > rank.local_size == 1 and (scripted := _scripts_launcher(options)):
-            launcher, rank = (scripted, None) if scripted.kind == "torchrun" else (None, rank)
+        one_task_a_host = rank and rank.size > 1 and rank.local_size == 1
+        scripted = _scripts_launcher(options) if one_task_a_host else None
+        if scripted and scripted.kind == "torchrun":
+            launcher, rank = scripted, None
     # A process that is alone is PE 0 of 1 without help, unless srun's PMI-2 is in the way.
     rank = rank if rank and (rank.size > 1 or rank.channel == "pmi2") else None
     return Context(

@@ -80,12 +80,18 @@ def check_options(options: LaunchOptions, context: Context) -> None:
         tuning.sizes_in_bytes(environment.user_settings(options, context))
 
 
+def ranks_here(options: LaunchOptions, context: Context, gpu_count: int) -> Sequence[int]:
+    """The numbers of this host's PEs; none for a command that is run once."""
+    world = context.world if context.is_pe else None
+    return world.here.ranks if world else range(options.pe_count(gpu_count))
+
+
 def make_plan(
     session: str, port: int, machine: Machine, selection: Selection, options: LaunchOptions, context: Context
 ) -> Plan:
     gpus = selection.gpus
     world = context.world if context.is_pe else None
-    numbers = world.here.ranks if world else range(options.pe_count(len(gpus)))
+    numbers = ranks_here(options, context, len(gpus))
     pes, size = len(numbers), world.size if world else len(numbers)
     # A simulated machine is planned as it is described; binding skips the CPUs that this host lacks.
     placements = place(machine, gpus, max(pes, len(gpus)), None if machine.simulated else context.cpus)

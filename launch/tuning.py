@@ -11,6 +11,7 @@ from ..topology.units import parse_size
 from . import nvshmem_variables as variables
 
 _HEAP_SIZES = ("NVSHMEM_SYMMETRIC_SIZE", "NVSHMEM_MAX_MEMORY_PER_GPU", "NVSHMEM_CUMEM_GRANULARITY")
+TRANSPORTS_WITHOUT_VERBS = ("ucx", "libfabric")
 _TRANSPORTS = ("ibrc", "ucx", "libfabric", "ibdevx", "none", "gpunetio", "staged")
 
 

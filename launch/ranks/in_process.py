@@ -11,10 +11,10 @@ from ...topology.errors import UnavailableError
 from ..agent.job import Job
 from ..agent.library import HOST_LIBRARY, INSTALL_HINT
 from ..agent.linux import bind_memory
+from ..agent.nvshmem import BOOTSTRAPPED, INITIALIZED
 
 _UNIQUE_ID_SIZE, _ATTRIBUTES_SIZE = 128, 144
 _WITH_UNIQUE_ID = 8
-_BOOTSTRAPPED, _INITIALISED = 1, 2
 
 
 def adopt(job: Job) -> None:
@@ -36,13 +36,17 @@ def adopt(job: Job) -> None:
         ) from None
 
 
+def _already_loaded(name: str) -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL(name, os.RTLD_NOLOAD)
+    except OSError:
+        return None
+
+
 def _cuda_has_started() -> bool:
     """A CUDA-aware MPI_Init starts it."""
-    try:
-        cuda = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
-    except OSError:
-        return False
-    return not cuda.cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
+    cuda = _already_loaded("libcuda.so.1")
+    return cuda is not None and not cuda.cuDeviceGetCount(ctypes.byref(ctypes.c_int()))
 
 
 def use_gpu(uuid: str) -> int:
@@ -75,11 +79,8 @@ def use_gpu(uuid: str) -> int:
 
 
 def refuse_second_bootstrap() -> None:
-    try:
-        loaded = ctypes.CDLL(HOST_LIBRARY, os.RTLD_NOLOAD)
-    except OSError:
-        return
-    if loaded.nvshmemx_init_status() >= _BOOTSTRAPPED:
+    loaded = _already_loaded(HOST_LIBRARY)
+    if loaded and loaded.nvshmemx_init_status() >= BOOTSTRAPPED:
         raise UnavailableError("NVSHMEM is bootstrapped already; call provisioner.mpi.init() first, and once")
 
 
@@ -88,12 +89,10 @@ class Nvshmem:
 
     def __init__(self, path: str | None) -> None:
         try:
-            self._library = ctypes.CDLL(HOST_LIBRARY, os.RTLD_NOLOAD)  # a process can have only one copy
-        except OSError:
-            try:
-                self._library = ctypes.CDLL(path or HOST_LIBRARY)
-            except OSError as error:
-                raise UnavailableError(f"cannot load NVSHMEM ({error}); {INSTALL_HINT}") from None
+            # A process can have only one copy.
+            self._library = _already_loaded(HOST_LIBRARY) or ctypes.CDLL(path or HOST_LIBRARY)
+        except OSError as error:
+            raise UnavailableError(f"cannot load NVSHMEM ({error}); {INSTALL_HINT}") from None
 
     def new_unique_id(self) -> bytes:
         unique_id = ctypes.create_string_buffer(_header(_UNIQUE_ID_SIZE), _UNIQUE_ID_SIZE)
@@ -111,8 +110,8 @@ class Nvshmem:
         library.nvshmemx_hostlib_init_attr(_WITH_UNIQUE_ID, attributes)
         # What that call returns differs between releases; the status does not.
         status = library.nvshmemx_init_status()
-        if status < (_INITIALISED if has_gpu else _BOOTSTRAPPED):
-            step = "bootstrap" if status < _BOOTSTRAPPED else "start on its GPU"
+        if status < (INITIALIZED if has_gpu else BOOTSTRAPPED):
+            step = "bootstrap" if status < BOOTSTRAPPED else "start on its GPU"
             raise UnavailableError(f"NVSHMEM did not {step}; its own message or `provision doctor` says why")
         if (found := (library.nvshmem_my_pe(), library.nvshmem_n_pes())) != (rank, size):
             raise UnavailableError(f"NVSHMEM made rank {rank} of {size} its PE {found[0]} of {found[1]}")

@@ -7,6 +7,7 @@ import struct
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..launch import tuning
 from ..topology.selection import name_gpus
 from ..topology.sources.pcie import normal_bus_id
 from ..topology.sources.sysfs import host_root, read_text
@@ -44,7 +45,7 @@ def p2p(facts: Facts) -> Verdict:
     facts.real_driver()
     if not (pairs := facts.pairs()):
         return skip("not needed: no pair of GPUs")
-    networked = facts.uses_rdma or facts.transport in ("ucx", "libfabric")
+    networked = facts.uses_rdma or facts.transport in tuning.TRANSPORTS_WITHOUT_VERBS
     if facts.is_set("NVSHMEM_DISABLE_P2P") and not networked:
         return fail("NVSHMEM_DISABLE_P2P is set, and no RDMA can join the GPUs in its place", "unset it")
     lacking = [pair for pair, link in pairs.items() if link.p2p is False]

@@ -112,7 +112,7 @@ def _why_rdma(situation: Situation, plan: Plan) -> tuple[str, str] | None:
 
 def _rdma(situation: Situation, plan: Plan, env: Mapping[str, str]) -> Iterator[str]:
     transport, need = tuning.remote_transport(env), _why_rdma(situation, plan)
-    if need is None or transport in ("ucx", "libfabric"):  # these two can do without verbs
+    if need is None or transport in tuning.TRANSPORTS_WITHOUT_VERBS:
         return
     problem, way_out = need
     if transport == "none":

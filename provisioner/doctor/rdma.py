@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from ..launch import tuning
 from ..launch.agent.surroundings import ENOUGH_MEMLOCK
 from ..topology.model import Nic
 from ..topology.nics import match_nics, nearest_nics
@@ -36,7 +37,7 @@ def ports(facts: Facts) -> Verdict:
     nics = facts.machine.nics
     if not any(nic.usable for nic in nics):
         found = "no RDMA port is active" if nics else "/sys/class/infiniband has no RDMA NIC"
-        if facts.needs_network and facts.transport not in ("ucx", "libfabric"):
+        if facts.needs_network and facts.transport not in tuning.TRANSPORTS_WITHOUT_VERBS:
             return fail(
                 f"{found}, and the job spans hosts", "see `ibstat`, or set NVSHMEM_REMOTE_TRANSPORT=ucx"
             )

@@ -68,7 +68,7 @@ def _needed_plugins(facts: Facts) -> Iterator[tuple[str, bool]]:
     elif bootstrap != "plugin":
         yield f"bootstrap_{_PMI_PLUGINS.get(pmi.upper(), 'pmi') if pmi else default}", True
     yield "bootstrap_uid", False
-    if facts.transport in ("ucx", "libfabric") or (
+    if facts.transport in tuning.TRANSPORTS_WITHOUT_VERBS or (
         facts.uses_rdma and facts.transport not in ("none", "staged")
     ):
         yield f"transport_{facts.transport}", facts.needs_network

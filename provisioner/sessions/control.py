@@ -39,9 +39,8 @@ def release(state: StateFolder, session: SessionView, force: bool = False) -> No
         )
     if session.is_ours and session.folder and not any(claim.kind == JOB for claim in session.claims):
         with contextlib.suppress(ProvisionError):
-            if not read_end(
-                session.folder.path
-            ):  # a job may have finished before a command that `exec` added
+            # A job may have finished before a command that `exec` added.
+            if not read_end(session.folder.path):
                 write_end(session.folder.path, "released")
     _end_processes(state, session)
     private = private_folder_of(state, session)

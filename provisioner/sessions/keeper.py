@@ -63,9 +63,8 @@ class Keeper:
                 write_end(folder, self._reason, code)
             except ProvisionError as error:
                 say_promptly(f"warning: the exit code, {code}, is not recorded: {error}")
-        elif (
-            code and self._orders["group"] is None and not failure
-        ):  # nobody waits for it, so its log must tell
+        elif code and self._orders["group"] is None and not failure:
+            # Nobody waits for it, so its log must tell.
             say_promptly(f"the background command {self._claims[0].claim.program} ended with code {code}")
         for held in self._claims:
             held.let_go()

@@ -130,10 +130,14 @@ class Agreement:
         found = self._share({"host": asdict(host), "address": self._meeting.address, "terms": terms})
         found.sort(key=lambda each: each["host"]["ranks"])
         leaders = [{"rank": each["host"]["ranks"][0], "terms": each["terms"]} for each in found]
-        self._on_every_host(lambda: _check_terms(leaders), name=False)
         hosts = tuple(Host(**each["host"]) for each in found)
         are_pes = self._request.launch.nvshmem and not situation.context.launcher
-        warnings = self._on_every_host(lambda: check_hosts(hosts, self._rank.launcher, are_pes), name=False)
+
+        def check_job() -> list[str]:
+            _check_terms(leaders)
+            return check_hosts(hosts, self._rank.launcher, are_pes)
+
+        warnings = self._on_every_host(check_job, name=False)
         world = World(hosts, self._rank.rank, self._meeting.key)
         if len(hosts) > 1:
             interface = network.interfaces().get(self._meeting.address or "")

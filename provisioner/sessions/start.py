@@ -15,7 +15,7 @@ from ..launch.agent.linux import boot_time
 from ..launch.container.address import find_engine
 from ..launch.container.task import ContainerTask, read_settings, write_settings
 from ..launch.environment import user_settings
-from ..launch.plan import Plan, make_plan
+from ..launch.plan import Plan, make_plan, ranks_here
 from ..leases.acquire import prolong
 from ..leases.claim import CONTAINER, HOLD, JOB, PROCESS, UNTIL_REBOOT, Claim
 from ..leases.folder import Held
@@ -67,8 +67,7 @@ def plan_for(situation: Situation, claim: Claim, choice: Choice) -> Plan:
 
 def _best_first(situation: Situation, granted: Selection) -> Selection:
     """Where Slurm has granted more GPUs than there are PEs, the PEs get the best-linked of them."""
-    world = situation.context.world if situation.context.is_pe else None
-    pes = len(world.here.ranks) if world else situation.request.launch.pe_count(len(granted.gpus))
+    pes = len(ranks_here(situation.request.launch, situation.context, len(granted.gpus)))
     if not 1 < pes < len(granted.gpus):
         return granted
     best = select_gpus(idle(situation.machine), pes, free=granted.gpus, pattern=situation.need.pattern).gpus
