@@ -1,6 +1,9 @@
 import json
+import shutil
 
 import pytest
+
+from tests.support.fake_host import FakeHost
 
 
 @pytest.fixture
@@ -27,3 +30,15 @@ class Checks(dict):
     @property
     def problems(self):
         return {name for name, check in self.items() if check["status"] in ("warn", "fail")}
+
+
+@pytest.fixture
+def new_host(tmp_path):
+    def make(preset, nics=True):
+        host = FakeHost(tmp_path / preset, preset).add_system_software()
+        if not nics:
+            for folder in ("sys/class/infiniband", "sys/module", "dev/infiniband"):
+                shutil.rmtree(host.root.path / folder, ignore_errors=True)
+        return host
+
+    return make
