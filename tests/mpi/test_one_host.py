@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.mpi.lab import ONE_OF_EACH, column
-from tests.support.command import written
+from tests.support.command import eventually, written
 from tests.support.fake_host import FakeHost
 from tests.support.needs import need_part, need_program
 
@@ -26,7 +26,10 @@ def test_two_jobs_at_once_with_a_late_rank_behind_a_shell(lab, mpi):
         provision --nvshmem -e JOB=$1 -- ./app stay
         exit $?""",
     )
-    jobs = [lab.start(f"mpirun -np 2 ./between {names}") for names in ("a b", "b a")]
+    jobs = [lab.start("mpirun -np 2 ./between a b")]
+    # Two of Open MPI 4's mpiruns that start in the same instant can fail in making their common folder.
+    eventually((lab.folder / "a.0").exists, "the first job's start")
+    jobs.append(lab.start("mpirun -np 2 ./between b a"))
     pes = sorted(lab.pes(4), key=lambda each: each["env"]["JOB"])
     assert [(each["pe"], each["pes"], each["host"]) for each in pes] == [(0, 2, "n1"), (1, 2, "n1")] * 2
     for name in ("CUDA_VISIBLE_DEVICES", "PROVISION_SESSION", "MASTER_PORT"):
